@@ -1,0 +1,1 @@
+"""A typed autotuner for Python libraries."""

@@ -1,0 +1,30 @@
+"""What candidates raise to the tuner, and what the tuner raises to its caller."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+
+class Unsupported(Exception):
+    """Raised by a candidate, before it writes anything, to refuse these inputs."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+        self.reason = reason
+
+
+class TuningError(RuntimeError):
+    """No candidate could answer. `reasons` maps each candidate's name to why."""
+
+    def __init__(self, message: str, reasons: Mapping[str, str] | None = None) -> None:
+        self.reasons = dict(reasons or {})
+        lines = [f"  {name}: {reason}" for name, reason in self.reasons.items()]
+        super().__init__("\n".join([message, *lines]))
+
+
+class NotTuned(TuningError):
+    """A key has no stored result, and the mode is `strict`."""
+
+
+class DeviceLost(TuningError):
+    """A candidate cost the CUDA context. `reasons` names it; the process must be restarted."""
