@@ -1,0 +1,37 @@
+"""One adapter per array library. A library's adapter is imported when its first array is met."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from rudatune.devices.arrays.adapter import Adapter, Memory
+from rudatune.devices.arrays.numpy_arrays import NUMPY
+
+__all__ = ["Adapter", "Memory", "adapter_for", "stream_handle"]
+
+
+def adapter_for(value: object) -> Adapter | None:
+    """The adapter of the library that `value` is an array of, or `None` if it is no array."""
+    if isinstance(value, np.ndarray):
+        return NUMPY
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(value, torch.Tensor):
+        from rudatune.devices.arrays.torch_arrays import adapter_for_tensor
+
+        return adapter_for_tensor(value)
+    return None
+
+
+def stream_handle(stream: Any) -> int | None:
+    """The handle of a stream given as one, or as an object with `__cuda_stream__`."""
+    if stream is None or (isinstance(stream, int) and not isinstance(stream, bool)):
+        return stream
+    protocol = getattr(stream, "__cuda_stream__", None)
+    if protocol is None:
+        raise TypeError(
+            f"a stream is a handle or an object with __cuda_stream__, not {type(stream).__name__}"
+        )
+    return int((protocol() if callable(protocol) else protocol)[1])

@@ -1,0 +1,111 @@
+"""A device, and what the tuner needs from one: an identity and a stopwatch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from types import MappingProxyType
+from typing import Any, Protocol
+
+
+class Stopwatch(Protocol):
+    """Runs and times the calls of one tuning."""
+
+    def now(self) -> float:
+        """Seconds on the clock that budgets read."""
+
+    def run(self, call: Callable[[], Any]) -> tuple[Any, float]:
+        """A first run, to its end on the device: the result, and a time that may hold a compile."""
+
+    def time(self, call: Callable[[], Any]) -> float:
+        """The device's time for one call, in seconds."""
+
+    def calls_per_sample(self, seconds: float) -> int:
+        """How many calls of about this length make one steady sample."""
+
+    def is_disturbed(self) -> bool:
+        """Whether an earlier call left something running that would slow the next."""
+
+    def wait_until_calm(self) -> None:
+        """Wait, for a bounded time, until it is not."""
+
+    def why_lost(self) -> str | None:
+        """After an error: why the device can no longer be used, or `None` if it still can."""
+
+
+class Backend(Protocol):
+    """The part of a device that only the tuner sees."""
+
+    @property
+    def unit(self) -> str:
+        """Names the physical device within this machine. Timed runs on one unit take turns."""
+
+    @property
+    def toolchain(self) -> str:
+        """Driver and compiler versions. A change makes stored results stale."""
+
+    def hardware(self, threads: int) -> str:
+        """The model that results belong to. Devices with equal models share them."""
+
+    def is_capturing(self, stream: object, inputs: Sequence[Any]) -> bool:
+        """Whether work on the caller's stream is being recorded into a graph, and not run."""
+
+    def stopwatch(
+        self, stream: object, inputs: Sequence[Any], cold_cache: bool | None
+    ) -> AbstractContextManager[Stopwatch]:
+        """A stopwatch on the caller's stream; `None` is the current one of the inputs' library."""
+
+
+class Device:
+    """A CPU or a GPU. Get one from `get_device`. Not for subclassing."""
+
+    def __init__(
+        self,
+        *,
+        kind: str,
+        index: int,
+        name: str,
+        arch: str,
+        properties: Mapping[str, Any],
+        backend: Backend,
+    ) -> None:
+        self._kind, self._index, self._name, self._arch = kind, index, name, arch
+        self._properties = dict(properties)
+        self._backend = backend
+
+    @property
+    def kind(self) -> str:
+        """`"cpu"` or `"cuda"`."""
+        return self._kind
+
+    @property
+    def index(self) -> int:
+        return self._index
+
+    @property
+    def name(self) -> str:
+        """The maker's name for the model."""
+        return self._name
+
+    @property
+    def arch(self) -> str:
+        """The instruction set, such as `"sm_90"` or `"x86_64-avx2"`."""
+        return self._arch
+
+    @property
+    def properties(self) -> Mapping[str, Any]:
+        """Sizes and limits, for heuristics to read."""
+        return MappingProxyType(self._properties)
+
+    def __str__(self) -> str:
+        return "cpu" if self._kind == "cpu" else f"{self._kind}:{self._index}"
+
+    def __repr__(self) -> str:
+        return f"<Device {self}: {self._name}, {self._arch}>"
+
+    def __reduce_ex__(self, protocol: Any) -> str | tuple[Any, ...]:
+        if type(self) is not Device:
+            return super().__reduce_ex__(protocol)
+        from rudatune.devices import get_device
+
+        return get_device, (str(self),)  # another process finds its own handle

@@ -1,0 +1,233 @@
+"""Settings, and their order: a call's, then `configure`, the environment and the tuner's own."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Literal, TypedDict, Unpack
+
+import attrs
+
+Mode = Literal["tune", "frozen", "strict", "off"]
+Preset = Literal["fast", "default", "thorough"]
+
+MAX_PARALLELISM = 4096
+_REDIS_SCHEMES = ("redis://", "rediss://")
+
+
+class SettingsArguments(TypedDict, total=False):
+    """The settings as keyword arguments."""
+
+    mode: Mode
+    preset: Preset
+    budget: float | None
+    max_trials: int | None
+    seed: int
+    cold_cache: bool | None
+    workers: int | None
+    threads: int | None
+    isolate: bool | float
+    cache_dir: str | os.PathLike[str] | None
+    store: str | None
+    record: str | os.PathLike[str] | None
+
+
+@attrs.frozen(kw_only=True)
+class Settings:
+    """The settings in force for one call. `None` leaves the choice to the device or the machine."""
+
+    mode: Mode = "tune"
+    preset: Preset = "default"
+    budget: float | None = None
+    max_trials: int | None = 100
+    seed: int = 0
+    cold_cache: bool | None = None
+    workers: int | None = None
+    threads: int | None = None
+    isolate: bool | float = False  # a number is the time limit in seconds
+    cache_dir: Path | None = None
+    store: str | None = attrs.field(default=None, repr=False)  # a URL may hold a password
+    record: Path | None = None
+
+    @property
+    def cache_folder(self) -> Path:
+        if self.cache_dir is not None:
+            return self.cache_dir
+        import platformdirs
+
+        return platformdirs.user_cache_path("rudatune", appauthor=False)
+
+    @property
+    def thread_count(self) -> int:
+        return self.threads or usable_cores()
+
+
+def usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+@attrs.frozen
+class _Rule:
+    choices: str
+    convert: Callable[[Any], Any]  # raises ValueError or TypeError
+    optional: bool = False
+
+
+def _one_of(*words: str) -> _Rule:
+    def convert(value: Any) -> str:
+        return words[words.index(value)]
+
+    return _Rule("one of " + ", ".join(map(repr, words)), convert)
+
+
+def _whole(least: int, most: float = math.inf) -> Callable[[Any], int]:
+    def convert(value: Any) -> int:
+        if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+            raise TypeError
+        if not least <= int(value) <= most:
+            raise ValueError
+        return int(value)
+
+    return convert
+
+
+def _seconds(value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) >= 0:
+        raise ValueError
+    return float(value)
+
+
+def _flag(value: Any) -> bool:
+    if isinstance(value, float) or value not in (False, True):
+        raise ValueError
+    return bool(value)
+
+
+def _flag_or_limit(value: Any) -> bool | float:
+    return value if isinstance(value, bool) else _seconds(value) or False
+
+
+def _path(value: Any) -> Path:
+    if not os.fspath(value) or "\0" in os.fspath(value):
+        raise ValueError
+    return Path(os.path.expanduser(value)).absolute()  # noqa: PTH111 - Path's raises with no home
+
+
+def _store(value: Any) -> str:
+    if not isinstance(value, str) or not (value == "memory" or value.startswith(_REDIS_SCHEMES)):
+        raise ValueError
+    return value
+
+
+_COUNT = _Rule(
+    f"a whole number from 1 to {MAX_PARALLELISM}", _whole(1, MAX_PARALLELISM), optional=True
+)
+_RULES = {
+    "mode": _one_of("tune", "frozen", "strict", "off"),
+    "preset": _one_of("fast", "default", "thorough"),
+    "budget": _Rule("a number of seconds, 0 or more", _seconds, optional=True),
+    "max_trials": _Rule("a whole number, 1 or more", _whole(1), optional=True),
+    "seed": _Rule("a whole number, 0 or more", _whole(0)),
+    "cold_cache": _Rule("True or False", _flag, optional=True),
+    "workers": _COUNT,
+    "threads": _COUNT,
+    "isolate": _Rule("True, False or a time limit in seconds", _flag_or_limit),
+    "cache_dir": _Rule("the path of a folder", _path, optional=True),
+    "store": _Rule("'memory' or a redis:// URL", _store, optional=True),
+    "record": _Rule("the path of a file", _path, optional=True),
+}
+_VARIABLES = {name: f"RUDATUNE_{name.upper()}" for name in _RULES}
+_FLAG_WORDS = dict.fromkeys(["1", "true", "yes", "on"], True) | dict.fromkeys(
+    ["0", "false", "no", "off"], False
+)
+
+_configured: dict[str, Any] = {}
+_listeners: list[Callable[[], None]] = []
+
+
+def validate(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The given settings in their plain forms, or a `ValueError` that names the bad one."""
+    for name in settings:
+        if name not in _RULES:
+            raise ValueError(f"unknown setting {name!r}: the settings are {', '.join(_RULES)}")
+    return {name: _convert(name, value, name) for name, value in settings.items()}
+
+
+def _convert(name: str, value: Any, origin: str) -> Any:
+    rule = _RULES[name]
+    if value is None and rule.optional:
+        return None
+    try:
+        return rule.convert(value)
+    except (TypeError, ValueError, OverflowError):
+        choices = rule.choices + (", or None" if rule.optional else "")
+        secret = name == "store" and any(mark in str(value) for mark in "@=")
+        shown = "the URL given" if secret else repr(value)
+        raise ValueError(f"{origin} must be {choices}, not {shown}") from None
+
+
+def _from_text(name: str, text: str) -> Any:
+    word = text.lower()
+    if name in ("cache_dir", "record"):
+        return text
+    if word == "none":
+        return None
+    if name == "store":
+        return word if word == "memory" else text
+    if name in ("cold_cache", "isolate") and word in _FLAG_WORDS:
+        return _FLAG_WORDS[word]
+    for number in (int, float):
+        try:
+            return number(word)
+        except ValueError:
+            continue
+    return word
+
+
+def resolve(own: Mapping[str, Any] = {}, call: Mapping[str, Any] = {}) -> Settings:
+    """The settings in force, given a tuner's own and a call's, both already validated."""
+    above = {**_configured, **call}
+    environment = {
+        name: _convert(name, _from_text(name, text), f"{variable} (the setting {name})")
+        for name, variable in _VARIABLES.items()
+        if name not in above and (text := os.environ.get(variable, "").strip())
+    }
+    return Settings(**{**own, **environment, **above})
+
+
+def on_change(listener: Callable[[], None]) -> None:
+    """Call `listener` whenever `configure` sets or restores something."""
+    _listeners.append(listener)
+
+
+class Configuration:
+    """What `configure` returns. Leaving a `with` block puts back what it replaced."""
+
+    def __init__(self, settings: dict[str, Any]) -> None:
+        self._names = list(settings)
+        self._before = {name: _configured[name] for name in settings if name in _configured}
+        _replace_configured({**_configured, **settings})
+
+    def __enter__(self) -> None:
+        return None
+
+    def __exit__(self, *exception: object) -> None:
+        others = {name: value for name, value in _configured.items() if name not in self._names}
+        _replace_configured({**others, **self._before})
+
+
+def configure(**settings: Unpack[SettingsArguments]) -> Configuration:
+    """Set these settings for the whole process, at once. In a `with` block, only until its end."""
+    return Configuration(validate(settings))
+
+
+def _replace_configured(settings: dict[str, Any]) -> None:
+    global _configured
+    _configured = settings
+    for listener in _listeners:
+        listener()

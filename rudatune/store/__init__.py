@@ -1,0 +1,1 @@
+"""Where decisions are kept: their format, and the stores that hold them."""

@@ -1,0 +1,14 @@
+"""The store that the settings name."""
+
+from __future__ import annotations
+
+from rudatune.settings import Settings
+from rudatune.store.files import FileStore
+from rudatune.store.memory import MemoryStore
+from rudatune.store.protocol import Store
+
+
+def open_store(settings: Settings) -> Store:
+    if settings.store == "memory":
+        return MemoryStore()
+    return FileStore(settings.cache_folder)

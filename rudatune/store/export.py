@@ -1,0 +1,55 @@
+"""Many decisions in one file, as stable text that reads well in a code review."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable
+from importlib.resources.abc import Traversable
+from pathlib import Path
+from typing import Any
+
+from rudatune.store.atomic_file import write_atomically
+from rudatune.store.record import (
+    FORMAT,
+    MAX_DOCUMENT_BYTES,
+    Damaged,
+    Record,
+    from_json,
+    parse_document,
+    to_json,
+)
+
+
+def write_export(path: Path, records: Iterable[Record]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(path, export_text(records).encode())
+
+
+def export_text(records: Iterable[Record]) -> str:
+    """Sorted by address, with a line per field and per trial, and nothing that dates it."""
+    ordered = sorted(records, key=lambda record: record.address)
+    decisions = ",\n".join(_decision_text(to_json(record)) for record in ordered)
+    return f'{{\n  "format": {FORMAT},\n  "decisions": [\n{decisions}\n  ]\n}}\n'
+
+
+def read_export(source: Traversable) -> list[Record]:
+    """Raises `OSError`, `Damaged` or `LaterFormat`."""
+    with source.open("rb") as file:
+        data = bytearray()
+        while len(data) <= MAX_DOCUMENT_BYTES and (chunk := file.read(1 << 20)):
+            data += chunk
+    decisions = parse_document(bytes(data)).get("decisions")
+    if not isinstance(decisions, list):
+        raise Damaged("it has no list of 'decisions'")
+    return [from_json(decision) for decision in decisions]
+
+
+def _decision_text(fields: dict[str, Any]) -> str:
+    lines = []
+    for name, value in fields.items():
+        text = json.dumps(value)
+        if name == "trials" and value:
+            rows = ",\n".join(f"        {json.dumps(trial)}" for trial in value)
+            text = f"[\n{rows}\n      ]"
+        lines.append(f'      "{name}": {text}')
+    return "    {\n" + ",\n".join(lines) + "\n    }"

@@ -1,0 +1,53 @@
+"""A lease held as a lock on a file, which the system frees if the holder is killed."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+BEAT_SECONDS = 1.0
+
+
+class FileLease:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._lock: Any = None
+        self._last_beat = 0.0
+        self._process = os.getpid()
+
+    def acquire(self) -> bool:
+        import filelock  # slow to import, and only a tuning needs it
+
+        try:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            lock = filelock.FileLock(self._path, thread_local=False)
+            lock.acquire(blocking=False)
+        except filelock.Timeout:
+            return False
+        except (OSError, NotImplementedError):
+            return True  # nothing can be shared here; saving will say so
+        self._lock = lock
+        self.beat()
+        return True
+
+    def beat(self) -> None:
+        if self._lock is not None and time.monotonic() - self._last_beat >= BEAT_SECONDS:
+            self._last_beat = time.monotonic()
+            with contextlib.suppress(OSError):
+                os.utime(self._path)
+
+    def pulse(self) -> object:
+        try:
+            return self._path.stat().st_mtime_ns
+        except OSError:
+            return None
+
+    def release(self) -> None:
+        # A forked child shares the lock, and must not free it under its parent.
+        if self._lock is not None and self._process == os.getpid():
+            with contextlib.suppress(OSError):
+                self._lock.release()
+            self._lock = None

@@ -1,0 +1,161 @@
+"""One stored decision, and its form as JSON. docs/results.md describes the format."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple, get_args
+
+import attrs
+
+from rudatune.decision import Status, Trial
+from rudatune.store.key_format import canonical_json
+
+FORMAT = 1
+MAX_DOCUMENT_BYTES = 256 << 20
+
+
+class Damaged(ValueError):
+    """The text is not a document of this format."""
+
+
+class LaterFormat(ValueError):
+    """A later release wrote the document."""
+
+
+class Address(NamedTuple):
+    """What a decision belongs to."""
+
+    tuner: str
+    version: str
+    set_name: str
+    hardware: str
+    key: str  # canonical JSON
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(canonical_json(self).encode()).hexdigest()[:32]
+
+
+@attrs.frozen(kw_only=True)
+class Record:
+    """All that is known about one key, also of candidates that today's set lacks."""
+
+    address: Address
+    key_text: str
+    arch: str
+    toolchain: str
+    # Who may answer, the winner first. It is empty if all that is known is who lost the device.
+    ranking: tuple[str, ...]
+    trials: tuple[Trial, ...] = ()
+    reference: str = ""
+    finished: bool = True
+    pinned: bool = False
+    # Digests. `sources`: of each candidate whose trial stands. `members`: of each candidate,
+    # space and heuristic that the tuning took into account.
+    sources: Mapping[str, str] = attrs.field(factory=dict)
+    members: Mapping[str, str] = attrs.field(factory=dict)
+
+    @property
+    def winner(self) -> str | None:
+        return self.ranking[0] if self.ranking else None
+
+
+def to_json(record: Record) -> dict[str, Any]:
+    address = record.address
+    return {
+        "tuner": address.tuner,
+        "version": address.version,
+        "set": address.set_name,
+        "hardware": address.hardware,
+        "arch": record.arch,
+        "toolchain": record.toolchain,
+        "key": json.loads(address.key),
+        "key_text": record.key_text,
+        "ranking": list(record.ranking),
+        "reference": record.reference,
+        "finished": record.finished,
+        "pinned": record.pinned,
+        "trials": [
+            attrs.asdict(trial) | {"source": record.sources.get(trial.name)}
+            for trial in record.trials
+        ],
+        "members": dict(sorted(record.members.items())),
+    }
+
+
+def from_json(document: Any) -> Record:
+    """The record in a parsed document. Raises `Damaged`."""
+    entries = _field(document, "trials", list)
+    trials = tuple(map(_trial_from_json, entries))
+    members = _field(document, "members", dict)
+    ranking = _field(document, "ranking", list)
+    if not all(isinstance(text, str) for text in [*ranking, *members.values()]):
+        raise Damaged("'ranking' and 'members' must hold strings")
+    try:
+        key = canonical_json(document["key"])
+    except (KeyError, ValueError, RecursionError):
+        raise Damaged("'key' is missing or is no key") from None
+    tuner, version, set_name, hardware = (
+        _field(document, name, str) for name in ("tuner", "version", "set", "hardware")
+    )
+    return Record(
+        address=Address(tuner, version, set_name, hardware, key),
+        key_text=_field(document, "key_text", str),
+        arch=_field(document, "arch", str),
+        toolchain=_field(document, "toolchain", str),
+        ranking=tuple(ranking),
+        trials=trials,
+        reference=_field(document, "reference", str),
+        finished=_field(document, "finished", bool),
+        pinned=_field(document, "pinned", bool),
+        sources={e["name"]: _field(e, "source", str) for e in entries if e.get("source")},
+        members=members,
+    )
+
+
+def dumps(record: Record) -> bytes:
+    return (json.dumps({"format": FORMAT, **to_json(record)}, indent=1) + "\n").encode()
+
+
+def loads(data: bytes) -> Record:
+    """Raises `Damaged` or `LaterFormat`."""
+    return from_json(parse_document(data))
+
+
+def parse_document(data: bytes) -> dict[str, Any]:
+    """The JSON object in `data`, once its format number shows that this release can read it."""
+    if len(data) > MAX_DOCUMENT_BYTES:
+        raise Damaged(f"it is larger than {MAX_DOCUMENT_BYTES >> 20} MB")
+    try:
+        document = json.loads(data.decode("utf-8-sig"))
+    except (ValueError, RecursionError) as error:
+        raise Damaged(f"it is not JSON in UTF-8 ({error})") from None
+    version = _field(document, "format", int)
+    if version > FORMAT:
+        raise LaterFormat(f"it has format {version}, and this release reads up to {FORMAT}")
+    if version < 1:
+        raise Damaged(f"there is no format {version}")
+    return dict(document)
+
+
+def _trial_from_json(entry: Any) -> Trial:
+    status = _field(entry, "status", str)
+    if status not in get_args(Status):
+        raise Damaged(f"{status!r} is no status of a trial")
+    seconds = None
+    if status == "ok":
+        seconds = entry.get("seconds")
+        if type(seconds) not in (int, float) or not 0 <= seconds < math.ldexp(1, 64):
+            raise Damaged("an 'ok' trial needs its 'seconds'")
+    return Trial(_field(entry, "name", str), status, seconds, _field(entry, "reason", str))
+
+
+def _field(document: Any, name: str, kind: type) -> Any:
+    if not isinstance(document, dict):
+        raise Damaged(f"expected an object with {name!r}, found {type(document).__name__}")
+    if type(document.get(name)) is not kind:
+        raise Damaged(f"{name!r} is missing or is no {kind.__name__}")
+    return document[name]

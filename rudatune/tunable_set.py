@@ -1,0 +1,223 @@
+"""The candidates for one operation, with how to key, feed and check them."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Generic, Never, Self, TypeVar, TypeVarTuple, cast, overload
+
+import attrs
+
+from rudatune.space import Space
+from rudatune.tunable import AnyTunable, Family, Tunable, check_callable, check_name
+
+Ins = TypeVarTuple("Ins")
+K = TypeVar("K")
+Out = TypeVar("Out")
+NewOut = TypeVar("NewOut")
+
+Member = AnyTunable | Family
+
+
+@attrs.frozen
+class Outcome(Generic[Out, *Ins]):
+    """What one run left: the value it returned, and its inputs afterwards."""
+
+    result: Out
+    inputs: tuple[*Ins]
+
+
+@attrs.frozen(eq=False, kw_only=True)
+class SetSpec:
+    """The contents of a `TunableSet`, as the tuner reads them."""
+
+    key_fn: Callable[..., Any]
+    input_fn: Callable[..., Any] | None
+    name: str
+    read_only: frozenset[int]
+    scratch: frozenset[int]
+    tolerance: float | None
+    members: Mapping[str, Member] = attrs.field(factory=dict)
+    heuristic: Callable[..., Any] | None = None
+    checked: bool = True
+    check: Callable[..., Any] | None = None  # None is the built-in comparison
+    reset: Callable[[], object] | None = None
+
+    def __iter__(self) -> Iterator[AnyTunable]:
+        for member in self.members.values():
+            if isinstance(member, Family):
+                yield from member
+            else:
+                yield member
+
+    @property
+    def reference(self) -> AnyTunable:
+        for tunable in self:
+            return tunable
+        raise ValueError("this TunableSet has no candidates: add one with .with_(Tunable(...))")
+
+    def find(self, name: str) -> AnyTunable | None:
+        if isinstance(member := self.members.get(name), Tunable):
+            return member
+        end = -1
+        while (end := name.find("[", end + 1)) >= 0:
+            family = self.members.get(name[:end])
+            if isinstance(family, Family) and (found := family.find(name)):
+                return found
+        return None
+
+
+class TunableSet(Generic[K, Out, *Ins]):
+    """The candidates for one operation. Immutable: each `with_…` returns a new set.
+
+    `key_fn(*inputs)` names the bucket of a call. `input_fn(key, *inputs)` gives the inputs that
+    trials run on; without it they run on copies of the call's own. `read_only` and `scratch`
+    are positions of inputs: never written, so not copied; written, but not compared.
+    `tolerance` is the largest error that passes, as a share of an output's largest value.
+    """
+
+    __slots__ = ("__weakref__", "_key_fn", "_routes", "_sources", "_spec")
+
+    _spec: SetSpec
+    _key_fn: Callable[[*Ins], K]
+    # The tuner's notes live here so that they go when the set goes.
+    _routes: dict[Any, dict[Any, dict[Any, Any]]]
+    _sources: Any
+
+    # The output type starts as Never, and the first candidate replaces it. That is the one
+    # form in which both mypy and pyright check every later candidate.
+    def __new__(
+        cls,
+        key_fn: Callable[[*Ins], K],
+        input_fn: Callable[[K, *Ins], tuple[*Ins]] | None = None,
+        *,
+        name: str = "",
+        read_only: Iterable[int] = (),
+        scratch: Iterable[int] = (),
+        tolerance: float | None = None,
+    ) -> TunableSet[K, Never, *Ins]:
+        check_callable(key_fn, "key_fn")
+        if input_fn is not None:
+            check_callable(input_fn, "input_fn")
+        if not isinstance(name, str):
+            raise TypeError(f"a set's name must be a string, not {type(name).__name__}")
+        if tolerance is not None and not (
+            hasattr(tolerance, "__float__") and 0 <= tolerance < math.inf
+        ):
+            raise ValueError(f"tolerance must be a number, 0 or more, not {tolerance!r}")
+        spec = SetSpec(
+            key_fn=key_fn,
+            input_fn=input_fn,
+            name=name,
+            read_only=_positions(read_only, "read_only"),
+            scratch=_positions(scratch, "scratch"),
+            tolerance=tolerance,
+        )
+        if both := spec.read_only & spec.scratch:
+            raise ValueError(f"input {min(both)} is listed as both read_only and scratch")
+        return cast("TunableSet[K, Never, *Ins]", _from_spec(spec))
+
+    @property
+    def name(self) -> str:
+        return self._spec.name
+
+    @overload
+    def with_(
+        self: TunableSet[K, Never, *Ins], tunable: Tunable[Callable[[*Ins], NewOut]]
+    ) -> TunableSet[K, NewOut, *Ins]: ...
+    @overload
+    def with_(self, tunable: Tunable[Callable[[*Ins], Out]]) -> TunableSet[K, Out, *Ins]: ...
+    def with_(self, tunable: Any) -> Any:
+        """Add a candidate. The first is the reference, which the others must agree with."""
+        if not isinstance(tunable, Tunable):
+            raise TypeError(f"with_ takes a Tunable(name, fn), not {type(tunable).__name__}")
+        return self._with_member(tunable)
+
+    @overload
+    def with_space(
+        self: TunableSet[K, Never, *Ins],
+        name: str,
+        space: Space,
+        make: Callable[..., Callable[[*Ins], NewOut]],
+        *,
+        prepare: Callable[..., object] | None = None,
+    ) -> TunableSet[K, NewOut, *Ins]: ...
+    @overload
+    def with_space(
+        self,
+        name: str,
+        space: Space,
+        make: Callable[..., Callable[[*Ins], Out]],
+        *,
+        prepare: Callable[..., object] | None = None,
+    ) -> TunableSet[K, Out, *Ins]: ...
+    def with_space(self, name: str, space: Space, make: Any, *, prepare: Any = None) -> Any:
+        """Add one candidate per configuration, named like `name[tile=64,stages=2]`.
+
+        `make(**config)` returns the function, and is called only for those that run.
+        `prepare(key, **config)` compiles ahead of the trials.
+        """
+        check_name(name, "a space's name")
+        if not isinstance(space, Space):
+            raise TypeError(f"with_space takes a Space, not {type(space).__name__}")
+        check_callable(make, f"`make` of space {name!r}")
+        if prepare is not None:
+            check_callable(prepare, f"`prepare` of space {name!r}")
+        family = Family(name, space, make, prepare)
+        if taken := next(filter(family.find, self._spec.members), None):
+            raise ValueError(f"the set already has a candidate named {taken!r}")
+        return self._with_member(family)
+
+    def with_heuristic(
+        self,
+        fn: Callable[
+            [K, Sequence[Tunable[Callable[[*Ins], Out]]]], Iterable[Tunable[Callable[[*Ins], Out]]]
+        ],
+    ) -> Self:
+        """`fn(key, tunables)` returns those worth trying, best guess first."""
+        check_callable(fn, "a heuristic")
+        return self._with(heuristic=fn)
+
+    def with_check(
+        self, fn: Callable[[K, Outcome[Out, *Ins], Outcome[Out, *Ins]], object] | None
+    ) -> Self:
+        """`fn(key, got, want)` replaces the built-in comparison. `None` turns checking off."""
+        if fn is not None:
+            check_callable(fn, "a check")
+        return self._with(check=fn, checked=fn is not None)
+
+    def with_reset(self, fn: Callable[[], object]) -> Self:
+        """`fn()` resets state outside the inputs, before each trial and after the last."""
+        check_callable(fn, "a reset")
+        return self._with(reset=fn)
+
+    def __repr__(self) -> str:
+        return f"<TunableSet {self.name!r} of {', '.join(self._spec.members) or 'nothing'}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _from_spec, (self._spec,)
+
+    def _with_member(self, member: Member) -> Self:
+        if member.name in self._spec.members or self._spec.find(member.name):
+            raise ValueError(f"the set already has a candidate named {member.name!r}")
+        return self._with(members={**self._spec.members, member.name: member})
+
+    def _with(self, **changes: Any) -> Self:
+        return cast("Self", _from_spec(attrs.evolve(self._spec, **changes)))
+
+
+AnySet = TunableSet[Any, Any, *tuple[Any, ...]]
+
+
+def _from_spec(spec: SetSpec) -> AnySet:
+    made: AnySet = object.__new__(TunableSet)
+    made._spec, made._key_fn, made._routes, made._sources = spec, spec.key_fn, {}, None
+    return made
+
+
+def _positions(given: Iterable[int], what: str) -> frozenset[int]:
+    try:
+        return frozenset(map(operator.index, given))
+    except TypeError:
+        raise TypeError(f"{what} lists positions of inputs, as in (0, 1), not {given!r}") from None
