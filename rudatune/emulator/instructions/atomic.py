@@ -1,0 +1,75 @@
+"""Atomics. Lanes that share an address take turns in the order of their threads."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from rudatune.emulator.instructions.load_store import SCOPES
+from rudatune.emulator.machine.batch import Batch
+from rudatune.emulator.ptx.decoder import Decoder, instruction
+from rudatune.emulator.ptx.formats import (
+    BITS,
+    DTYPES,
+    F64,
+    FLOATS,
+    INTEGERS,
+    PAIRS,
+    Array,
+    decode,
+    encode,
+)
+from rudatune.emulator.ptx.kernel import Action, Mask
+
+_UPDATES: dict[str, Callable[..., Array]] = {
+    "add": np.add,
+    "min": np.minimum,
+    "max": np.maximum,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "exch": lambda old, new: new,
+    "cas": lambda old, expected, new: np.where(old == expected, new, old),
+    "inc": lambda old, limit: np.where(old >= limit, 0, old + 1),
+    "dec": lambda old, limit: np.where((old == 0) | (old > limit), limit, old - 1),
+}
+
+
+@instruction("atom", "red")
+def atomic(op: Decoder) -> Action:
+    op.option("relaxed", "acquire", "release", "acq_rel")
+    op.option(*SCOPES)
+    space, kind = op.space("global", "shared"), op.require(*_UPDATES)
+    name = op.require(*BITS, *INTEGERS, *((*FLOATS, *PAIRS) if kind == "add" else ()))
+    dtype, update = DTYPES[name], _UPDATES[kind]
+    if op.option("noftz"):
+
+        def update(old: Array, addend: Array) -> Array:
+            return encode(decode(old, name).astype(F64) + decode(addend, name), name)
+
+    operands = op.operands(2 + (op.name == "atom") + (kind == "cas"))
+    d, a, *sources = operands if op.name == "atom" else ["_", *operands]
+    write, address, readers = op.target(d), op.address(a), [op.source(x, dtype) for x in sources]
+
+    def run(batch: Batch, mask: Mask) -> None:
+        registers, width = batch.registers, dtype.itemsize
+        values = [read(registers) for read in readers]
+        before = np.zeros(batch.size, dtype)
+        for piece in batch.spaces.locate(space, address(registers), width, mask):
+            if piece.space == "shared" and batch.races:
+                batch.races.atomic(piece.lanes, piece.offsets, width)
+            memory, indices = piece.units(width).view(dtype), piece.indices(width)
+            for turn in _turns(indices):
+                lanes, cells = piece.lanes[turn], indices[turn]
+                before[lanes] = old = memory[cells]
+                memory[cells] = update(old, *(value[lanes] for value in values))
+        write(registers, mask, before)
+
+    return run
+
+
+def _turns(indices: Array) -> list[Array]:
+    """Positions in `indices`, in groups that each name no address twice."""
+    order = np.argsort(indices, kind="stable")
+    ranked = indices[order]
+    turn = np.arange(indices.size) - np.searchsorted(ranked, ranked)
+    return np.split(order[np.argsort(turn, kind="stable")], np.cumsum(np.bincount(turn))[:-1])

@@ -1,0 +1,72 @@
+"""Loads and stores."""
+
+from rudatune.emulator.instructions.move import pack, unpack
+from rudatune.emulator.machine.batch import Batch
+from rudatune.emulator.machine.spaces import UNITS, Manner
+from rudatune.emulator.ptx.decoder import Decoder, instruction
+from rudatune.emulator.ptx.formats import BITS, BYTES, DTYPES, INTEGERS, DType
+from rudatune.emulator.ptx.kernel import Action, Mask
+
+SCOPES = ("cta", "cluster", "gpu", "sys")
+# No cache is modelled, so these hints change nothing.
+PREFETCH_SIZES = ("L2::64B", "L2::128B", "L2::256B")
+_CACHE_OPERATORS = ("ca", "cg", "cs", "lu", "cv", "wb", "wt")
+_EVICTIONS = ("L1::evict_normal", "L1::evict_first", "L1::evict_last", "L1::no_allocate")
+
+
+@instruction("ld", "ldu")
+def load(op: Decoder) -> Action:
+    d, a = op.operands(2)
+    op.option("nc")
+    op.option(*PREFETCH_SIZES)
+    space, dtype, count, manner = _describe(op, a)
+    address, writers = op.address(a), [op.target(x) for x in op.vector(d, count)]
+    width = dtype.itemsize * count
+
+    def run(batch: Batch, mask: Mask) -> None:
+        registers = batch.registers
+        values = batch.spaces.load(space, address(registers), width, mask, manner).view(dtype)
+        if count == 1:
+            writers[0](registers, mask, values)
+        else:
+            unpack(registers, mask, writers, values)
+
+    return run
+
+
+@instruction("st")
+def store(op: Decoder) -> Action:
+    a, b = op.operands(2)
+    space, dtype, count, manner = _describe(op, a)
+    address, readers = op.address(a), [op.source(x, dtype) for x in op.vector(b, count)]
+    unit = UNITS[dtype.itemsize * count]
+    op.stores(space, unit.itemsize)
+
+    def run(batch: Batch, mask: Mask) -> None:
+        registers = batch.registers
+        values = readers[0](registers) if count == 1 else pack(registers, readers)
+        batch.spaces.store(space, address(registers), values.view(unit).ravel(), mask, manner)
+
+    return run
+
+
+@instruction("prefetch")
+def prefetch(op: Decoder) -> Action:
+    op.space("global", "local", "const", "param")
+    op.require("L1", "L2", "tensormap")
+    return lambda batch, mask: None
+
+
+def _describe(op: Decoder, address: str) -> tuple[str, DType, int, Manner]:
+    space = op.space("global", "const", "shared", "local", "param")
+    symbol = op.scope.symbol(address[1:-1].partition("+")[0])
+    if symbol and space in ("param", "generic"):
+        space = symbol.space
+    op.option(*_CACHE_OPERATORS)
+    op.option(*_EVICTIONS)
+    op.option("weak")
+    strong = op.option("volatile", "relaxed", "acquire", "release")
+    op.option(*SCOPES)
+    count = int(op.option("v2", "v4")[1:] or 1)
+    dtype = DTYPES[op.require(*BITS, *INTEGERS, *BYTES, "b8", "f32", "f64")]
+    return space, dtype, count, "volatile" if strong else "plain"

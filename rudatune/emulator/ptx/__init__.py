@@ -1,0 +1,1 @@
+"""From PTX text to steps that the machine can run."""
