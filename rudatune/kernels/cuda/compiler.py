@@ -1,0 +1,174 @@
+"""From a kernel variant to its cubin, with no driver, through a cache on disk."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import importlib
+import logging
+import re
+import uuid
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, NamedTuple, Protocol
+
+import numba
+import numba_cuda  # type: ignore[import-untyped]
+import numpy as np
+from cuda.bindings import nvjitlink
+from numba import cuda
+from numba.cuda import dispatcher
+from numba.cuda.core.compiler_lock import global_compiler_lock
+
+_log = logging.getLogger("rudatune")
+_DIGEST_BYTES = 32
+
+
+class Source(NamedTuple):
+    name: str
+    function: Callable[..., None]
+    signature: tuple[Any, ...]
+    resident_blocks: int = 1  # per multiprocessor; more of them leave a thread fewer registers
+
+
+class Variant(Protocol):
+    """A kernel with its compile-time choices made. It is hashable, and its `repr` names it."""
+
+    @property
+    def arch(self) -> int: ...
+
+    @property
+    def threads(self) -> int: ...
+
+    @property
+    def shared_bytes(self) -> int: ...
+
+    def source(self) -> Source: ...
+
+
+class Cubin(NamedTuple):
+    entry: str
+    image: bytes
+
+
+def cached_cubin(variant: Variant, folder: Path | None) -> Cubin:
+    """The variant's cubin, compiled only if `folder` holds no sound copy."""
+    if folder is None:
+        return compile_cubin(variant)
+    name = hashlib.sha256(f"{_toolchain()} {variant!r}".encode()).hexdigest()[:40]
+    path = folder / f"{name}.cubin"
+    cubin = _read(path)
+    if cubin is None:
+        cubin = compile_cubin(variant)
+        _write(path, cubin)
+    return cubin
+
+
+def compile_cubin(variant: Variant) -> Cubin:
+    _log.debug("compiling %r", variant)
+    text = compile_ptx(variant)
+    return Cubin(_entry(text), assemble(text, variant.arch))
+
+
+def compile_ptx(variant: Variant) -> str:
+    capability = divmod(variant.arch, 10)
+    with global_compiler_lock, _pretend_device(capability):
+        _import_array_support()
+        source = variant.source()
+        text, _ = cuda.compile_ptx(  # type: ignore[attr-defined]
+            source.function,
+            source.signature,
+            cc=capability,
+            launch_bounds=(variant.threads, source.resident_blocks),
+        )
+    # Numba spells every parameter's type into the name, which no profiler could show.
+    return str(text).replace(_entry(text), f"rudatune_{source.name}")
+
+
+def _entry(text: str) -> str:
+    return str(re.findall(r"\.entry\s+([\w$]+)", text)[0])
+
+
+def assemble(text: str, arch: int) -> bytes:
+    """PTX to machine code. Line information changes no instruction, and keeps the PTX at hand."""
+    options = [f"-arch=sm_{arch}", "-lineinfo", "-no-cache"]
+    linker = nvjitlink.create(len(options), options)
+    try:
+        data = text.encode()
+        try:
+            nvjitlink.add_data(linker, nvjitlink.InputType.PTX, data, len(data), "kernel.ptx")
+            nvjitlink.complete(linker)
+        except nvjitlink.nvJitLinkError as error:
+            log = bytearray(nvjitlink.get_error_log_size(linker))
+            nvjitlink.get_error_log(linker, log)
+            raise RuntimeError(log.decode(errors="replace").strip("\0\n")) from error
+        image = bytearray(nvjitlink.get_linked_cubin_size(linker))
+        nvjitlink.get_linked_cubin(linker, image)
+        return bytes(image)
+    finally:
+        nvjitlink.destroy(linker)
+
+
+@contextlib.contextmanager
+def _pretend_device(capability: tuple[int, int]) -> Iterator[None]:
+    """Numba asks the driver what to compile device functions for, whatever `cc` says.
+
+    Every Numba CUDA compile holds the compiler lock, so no other sees the stand-in.
+    """
+    real = dispatcher.get_current_device
+    dispatcher.get_current_device = lambda: SimpleNamespace(compute_capability=capability)
+    try:
+        yield
+    finally:
+        dispatcher.get_current_device = real
+
+
+def _import_array_support() -> None:
+    """numba-cuda 0.30 names `np.row_stack` in this module, and NumPy 2.5 has removed it."""
+    if "row_stack" in vars(np):
+        return
+    vars(np)["row_stack"] = np.vstack
+    try:
+        importlib.import_module("numba.cuda.np.arrayobj")
+    finally:
+        del vars(np)["row_stack"]
+
+
+@functools.cache
+def _toolchain() -> str:
+    """Changes with the compilers, and with any edit to the kernels."""
+    digest = hashlib.sha256()
+    for path in sorted(Path(__file__).parent.rglob("*.py")):
+        digest.update(path.read_bytes())
+    return (
+        f"{digest.hexdigest()} {numba.__version__} {numba_cuda.__version__} {nvjitlink.version()}"
+    )
+
+
+def _read(path: Path) -> Cubin | None:
+    try:
+        content = path.read_bytes()
+    except OSError:
+        return None
+    digest, payload = content[:_DIGEST_BYTES], content[_DIGEST_BYTES:]
+    if hashlib.sha256(payload).digest() != digest:
+        _log.warning("%s is damaged; compiling it again", path)
+        return None
+    entry, _, image = payload.partition(b"\n")
+    return Cubin(entry.decode(), image)
+
+
+def _write(path: Path, cubin: Cubin) -> None:
+    payload = cubin.entry.encode() + b"\n" + cubin.image
+    draft = path.with_suffix(f".{uuid.uuid4().hex}.tmp")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft.write_bytes(hashlib.sha256(payload).digest() + payload)
+        draft.replace(path)
+    except OSError as error:
+        # The store shares this folder's fate and has warned; all that is lost is time.
+        _log.info("cannot keep compiled kernels in %s: %s", path.parent, error)
+        with contextlib.suppress(OSError):
+            draft.unlink()

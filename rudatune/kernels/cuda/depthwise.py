@@ -1,0 +1,319 @@
+"""Convolutions with one input channel in each group. They sum over no channels, so are no GEMM.
+
+A thread takes one chunk of groups and a strip of pixels along the last axis. A channel multiplier
+becomes an axis of copies outside the groups: `[…, copy, group]`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import attrs
+
+from rudatune.errors import Unsupported
+from rudatune.kernels.cuda import instructions as isa
+from rudatune.kernels.cuda import window
+from rudatune.kernels.cuda.compiler import Source
+from rudatune.kernels.cuda.elements import Element, chunk_length, sum_dtype
+from rudatune.kernels.cuda.parameters import (
+    ADDRESS,
+    Divisor,
+    Int32,
+    ceil_div,
+    divide,
+    divisor,
+    numba_type,
+    unravel,
+)
+from rudatune.kernels.cuda.plans import Gpu, Plan, View
+from rudatune.kernels.cuda.repack import chunked, deliver, landing, split_sum
+from rudatune.kernels.cuda.staging import Value, constant, minimum, staged
+from rudatune.kernels.cuda.window import Axis
+from rudatune.kernels.tasks import ConvPass, ConvTask, DType
+
+_THREADS = 128
+_THREADS_TO_FILL = 1024  # on a multiprocessor
+_MIN_PART_STRIPS = 4
+_LONGEST_PART_PIXELS = 2**13  # bounds the rounding error of a running sum
+
+
+class Strides(NamedTuple):
+    """In chunks. The outer axis is the image of an activation, the part of wgrad's result."""
+
+    outer: Int32
+    copy: Int32
+
+
+class Shape(NamedTuple):
+    axes: tuple[Axis, ...]
+    strips: Divisor  # along the last axis
+    chunks: Divisor
+    source_copies: Divisor  # the multiplier in dgrad, which sums over them; else 1
+    result_copies: Divisor
+    threads: Int32
+    source: Strides
+    weights: Strides
+    result: Strides
+    bias_copy_stride: Int32
+
+
+class Parts(NamedTuple):
+    """How wgrad cuts its sum over strips."""
+
+    taps: Divisor
+    strips: Int32
+    strips_each: Int32
+
+
+class Share(NamedTuple):
+    """What stays the same for a thread."""
+
+    index: Value  # what is left of the thread's number: its strip, or its part and tap
+    copy: Value
+    chunk: Value
+    active: Value
+
+
+@attrs.frozen(kw_only=True)
+class _Depthwise:
+    rank: int
+    strip: int
+    element: Element
+    threads = _THREADS
+    shared_bytes = 0
+
+    @property
+    def arch(self) -> int:
+        return self.element.arch
+
+    def _share(self, shape: Shape) -> Share:
+        thread = isa.block_index() * _THREADS + isa.thread_index()
+        index, copy, chunk = unravel(thread, [shape.result_copies, shape.chunks])
+        return Share(index, copy, chunk, thread < shape.threads)
+
+    def _pixels(self, shape: Shape, strip: Value) -> tuple[Value, list[list[Value]]]:
+        """What is left of the strip's number, and the coordinates of its pixels."""
+        lengths = [axis.pixels for axis in shape.axes[:-1]]
+        rest, *outer, last = unravel(strip, [*lengths, shape.strips])
+        return rest, [[*outer, last * self.strip + index] for index in range(self.strip)]
+
+    def _load(self, start: Value, offset: Value, valid: Value) -> list[Value]:
+        return self.element.decode(isa.load_chunk(isa.chunk_address(start, offset), valid))
+
+
+def _multiply_add(left: Sequence[Value], right: Sequence[Value], sums: Sequence[Value]) -> Any:
+    return [isa.fma(*operands) for operands in zip(left, right, sums, strict=True)]
+
+
+class Strip(NamedTuple):
+    image: Value
+    phases: Any
+    pixels: Any
+    terms: Value
+
+
+class DepthwiseWindow(_Depthwise):
+    """Forward and dgrad. A tap's weights are loaded once for the whole strip."""
+
+    def source(self) -> Source:
+        share_of, start = staged(self._share), staged(self._start)
+        add_term, store = staged(self._add_term), staged(self._store)
+
+        def depthwise(
+            source: Value, weights: Value, bias: Value, result: Value, shape: Shape
+        ) -> None:
+            # source, result: [N, *spatial, copies, G]; weights: [*kernel, copies, G];
+            # bias: [copies, G], or null
+            share = share_of(shape)
+            if share.active:
+                strip, term, sums = start(bias, shape, share)
+                while term < strip.terms:
+                    term, sums = add_term(source, weights, shape, share, strip, term, sums)
+                store(result, shape, share, strip, sums)
+
+        return Source("depthwise", depthwise, (*[ADDRESS] * 4, numba_type(Shape, self.rank)))
+
+    def _start(self, bias: Value, shape: Shape, share: Share) -> Any:
+        rest, pixels = self._pixels(shape, share.index)
+        image, phases = window.locate_phase(shape.axes, rest)
+        terms = window.tap_count(phases) * shape.source_copies.value
+        first = self._load(bias, share.copy * shape.bias_copy_stride + share.chunk, ~bias.equals(0))
+        return Strip(image, phases, pixels, terms), constant(0), [first] * self.strip
+
+    def _add_term(
+        self,
+        source: Value,
+        weights: Value,
+        shape: Shape,
+        share: Share,
+        strip: Strip,
+        term: Value,
+        sums: Any,
+    ) -> Any:
+        always = constant(True, "b")
+        flat_tap, copy = divide(term, shape.source_copies)
+        tap = window.unravel_tap(strip.phases, flat_tap)
+        offset = window.weight_offset(shape.axes, strip.phases, tap) + share.chunk
+        factors = self._load(weights, offset + (share.copy + copy) * shape.weights.copy, always)
+        first = strip.image * shape.source.outer + share.chunk
+        reach = copy * shape.source.copy, tap, always
+        places = [
+            window.source_chunk(shape.axes, strip.phases, (first, pixel, always), reach)
+            for pixel in strip.pixels
+        ]
+        loaded = [self._load(source, *place) for place in places]
+        return term + 1, [_multiply_add(x, factors, s) for x, s in zip(loaded, sums, strict=True)]
+
+    def _store(self, result: Value, shape: Shape, share: Share, strip: Strip, sums: Any) -> None:
+        first = strip.image * shape.result.outer + share.copy * shape.result.copy + share.chunk
+        for pixel, numbers in zip(strip.pixels, sums, strict=True):
+            offset, exists = window.result_chunk(shape.axes, strip.phases, pixel)
+            address = isa.chunk_address(result, first + offset)
+            isa.store_chunk(address, self.element.encode(numbers), exists)
+
+
+class DepthwiseWgrad(_Depthwise):
+    """A thread sums one tap over one part of the strips. Neighbours share their loads in L1."""
+
+    def source(self) -> Source:
+        share_of, start = staged(self._share), staged(self._start)
+        add_strip, store = staged(self._add_strip), staged(self._store)
+
+        def wgrad(x: Value, out_grad: Value, result: Value, shape: Shape, parts: Parts) -> None:
+            # x: [N, *in_spatial, 1, G]; out_grad: [N, *out_spatial, copies, G];
+            # result: [parts, *kernel, copies, G], unrounded
+            share = share_of(shape)
+            if share.active:
+                part, tap, strip, end, sums = start(shape, parts, share)
+                while strip < end:
+                    strip, sums = add_strip(x, out_grad, shape, share, tap, strip, sums)
+                store(result, shape, share, part, tap, sums)
+
+        shapes = numba_type(Shape, self.rank), numba_type(Parts)
+        return Source("depthwise_wgrad", wgrad, (*[ADDRESS] * 3, *shapes))
+
+    def _start(self, shape: Shape, parts: Parts, share: Share) -> Any:
+        part, flat_tap = divide(share.index, parts.taps)
+        tap = window.unravel_tap(window.only_phase(shape.axes), flat_tap)
+        begin = part * parts.strips_each
+        end = begin + minimum(parts.strips_each, parts.strips - begin)
+        return part, tap, begin, end, self.element.zeros(self.element.per_chunk)
+
+    def _add_strip(
+        self,
+        x: Value,
+        out_grad: Value,
+        shape: Shape,
+        share: Share,
+        tap: Any,
+        strip: Value,
+        sums: Any,
+    ) -> Any:
+        phases, (image, pixels) = window.only_phase(shape.axes), self._pixels(shape, strip)
+        first = image * shape.result.outer + share.copy * shape.result.copy + share.chunk
+        pairs = []
+        for pixel in pixels:
+            offset, exists = window.result_chunk(shape.axes, phases, pixel)
+            start = image * shape.source.outer, pixel, exists
+            place, inside = window.source_chunk(
+                shape.axes, phases, start, (share.chunk, tap, constant(True, "b"))
+            )
+            pairs.append(
+                (self._load(x, place, inside), self._load(out_grad, first + offset, inside))
+            )
+        for left, right in pairs:
+            sums = _multiply_add(left, right, sums)
+        return strip + 1, sums
+
+    def _store(
+        self, result: Value, shape: Shape, share: Share, part: Value, tap: Any, sums: Any
+    ) -> None:
+        words = self.element.sums.encode(sums)
+        offset = window.weight_offset(shape.axes, window.only_phase(shape.axes), tap)
+        offset += part * shape.weights.outer + share.copy * shape.weights.copy
+        offset += share.chunk * (len(words) // 4)
+        for index in range(len(words) // 4):
+            address = isa.chunk_address(result, offset + index)
+            isa.store_chunk(address, words[4 * index : 4 * index + 4], share.active)
+
+
+def depthwise_variant(
+    gpu: Gpu, strip: int, conv_pass: ConvPass, spatial_axes: int, dtype: DType
+) -> DepthwiseWindow | DepthwiseWgrad:
+    kind = DepthwiseWgrad if conv_pass == "wgrad" else DepthwiseWindow
+    return kind(
+        rank=window.kernel_rank(spatial_axes), strip=strip, element=Element(dtype, gpu.arch)
+    )
+
+
+def plan_depthwise(gpu: Gpu, strip: int, task: ConvTask) -> Plan:
+    problem = task.problem
+    if problem.in_channels != problem.groups:
+        each = problem.in_channels // problem.groups
+        raise Unsupported(f"it takes one input channel in each group, not {each}")
+    variant = depthwise_variant(gpu, strip, task.conv_pass, len(problem.kernel), task.dtype)
+    views = window.operands(task, variant.rank)
+    window.require_32_bit_window(problem, views)
+
+    x, y = views.x.moved(-1, -2), views.y.moved(-1, -2)
+    weights = views.weights.moved(-1, 0).first().moved(1, -1).moved(0, -1)
+    plan = Plan(gpu)
+    if isinstance(variant, DepthwiseWgrad):
+        _plan_wgrad(plan, variant, task, chunked(plan, x), chunked(plan, y), weights)
+        return plan
+
+    source, result = (y, x) if task.conv_pass == "dgrad" else (x, y)
+    source, weights = chunked(plan, source), chunked(plan, weights)
+    bias = views.bias and chunked(plan, views.bias.moved(-1, -2))
+    landed = landing(plan, result)
+    shape = _shape(task, strip, source, weights.with_axes(0, 1), landed.first())
+    phases = math.prod(axis.phases.value for axis in shape.axes)
+    threads = problem.batch * phases * _strips_per_image(shape) * shape.threads
+    shape = shape._replace(threads=threads, bias_copy_stride=bias.chunk_strides[0] if bias else 0)
+    plan.launch(variant, ceil_div(threads, _THREADS), (source, weights, bias, landed), shape)
+    deliver(plan, landed, result)
+    return plan
+
+
+def _plan_wgrad(
+    plan: Plan, variant: DepthwiseWgrad, task: ConvTask, x: View, out_grad: View, weights: View
+) -> None:
+    *outer, last = task.problem.out_spatial
+    strips = task.problem.batch * math.prod(outer) * ceil_div(last, variant.strip)
+    padded = (*weights.shape[:-1], x.shape[-1])
+    threads_each = math.prod(padded) // chunk_length(task.dtype)
+    room = plan.gpu.multiprocessors * _THREADS_TO_FILL // threads_each
+    least = ceil_div(strips * variant.strip, _LONGEST_PART_PIXELS)
+    parts, each = split_sum(weights, strips, max(least, min(room, strips // _MIN_PART_STRIPS)))
+    landed = plan.scratch((parts, *padded), sum_dtype(task.dtype))
+    shape = _shape(task, variant.strip, x, landed, out_grad)._replace(threads=parts * threads_each)
+    cut = Parts(divisor(math.prod(task.problem.kernel)), strips, each)
+    plan.launch(variant, ceil_div(shape.threads, _THREADS), (x, out_grad, landed), shape, cut)
+    deliver(plan, landed, weights)
+
+
+def _shape(task: ConvTask, strip: int, source: View, weights: View, result: View) -> Shape:
+    """With the threads of one strip. `weights` has a leading axis of parts."""
+    backward = task.conv_pass == "dgrad"
+    taps = weights.chunk_strides[1:-1]
+    axes = window.plan_axes(task.problem, source, result, taps, backward=backward)
+    chunks = source.shape[-1] // chunk_length(task.dtype)
+    strides = [Strides(v.chunk_strides[0], v.chunk_strides[-1]) for v in (source, weights, result)]
+    return Shape(
+        axes=axes,
+        strips=divisor(ceil_div(axes[-1].pixels.value, strip)),
+        chunks=divisor(chunks),
+        source_copies=divisor(source.shape[-2]),
+        result_copies=divisor(result.shape[-2]),
+        threads=result.shape[-2] * chunks,
+        source=strides[0],
+        weights=strides[1],
+        result=strides[2],
+        bias_copy_stride=0,
+    )
+
+
+def _strips_per_image(shape: Shape) -> int:
+    return int(math.prod(axis.pixels.value for axis in shape.axes[:-1]) * shape.strips.value)

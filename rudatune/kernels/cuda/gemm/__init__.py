@@ -1,0 +1,1 @@
+"""One pipelined GEMM, composed of an index map, a loader and a multiplier."""

@@ -1,0 +1,72 @@
+"""Plans for a matmul on the GEMM main loop."""
+
+from __future__ import annotations
+
+import math
+
+from rudatune.kernels.cuda.elements import chunk_length
+from rudatune.kernels.cuda.gemm.config import GemmConfig, plan_grid, tile_count
+from rudatune.kernels.cuda.gemm.main_loop import Gemm
+from rudatune.kernels.cuda.gemm.matmul_map import BATCH_AXES, MatmulMap, matmul_shape
+from rudatune.kernels.cuda.gemm.tiling import SharedTile
+from rudatune.kernels.cuda.instructions import CHUNK
+from rudatune.kernels.cuda.matrices import fold_batch_into_rows, matrices, runs_along_k
+from rudatune.kernels.cuda.plans import (
+    Gpu,
+    Plan,
+    TensorMap,
+    View,
+    fit_leading_axes,
+    require_32_bit_indices,
+)
+from rudatune.kernels.cuda.repack import chunked, deliver, landing
+from rudatune.kernels.tasks import DType, MatmulTask
+
+
+def matmul_variant(
+    gpu: Gpu, config: GemmConfig, k_major: tuple[bool, bool], dtype: DType, tf32: bool
+) -> Gemm:
+    return config.variant(gpu, MatmulMap(k_major, chunk_length(dtype)), dtype, tf32)
+
+
+def plan_matmul(gpu: Gpu, config: GemmConfig, task: MatmulTask) -> Plan:
+    a, b, out = matrices(task)
+    k_major = runs_along_k(a), runs_along_k(b)
+    gemm = matmul_variant(gpu, config, k_major, task.dtype, task.tf32)
+    require_32_bit_indices(a, b, out)
+    a, b, out = fold_batch_into_rows(a, b, out)
+    *batch, m, n = out.shape
+
+    plan, by_tma = Plan(gpu), config.loader == "tma"
+    lines = [
+        view if along_k else view.moved(-1, -2)
+        for view, along_k in zip((a, b), k_major, strict=True)
+    ]
+    a, b = (chunked(plan, view, dense=by_tma and not _suits_tma(view)) for view in lines)
+    tiles = tile_count(gemm.tile, m, n)
+    parts, part_k = config.split(gpu, gemm, out, math.prod(batch) * tiles, task.k)
+    landed = landing(plan, out, parts)
+
+    grid = plan_grid(gemm.tile, m, n, parts)
+    for piece in fit_leading_axes([a, b, landed.first()], 2, BATCH_AXES):
+        shape = matmul_shape(*piece, landed.strides[0], task.k, part_k, out_unit=CHUNK)
+        inputs: list[View | TensorMap] = [*piece[:2]]
+        if by_tma:
+            inputs = [_boxes(*pair) for pair in zip(piece[:2], gemm.shared_tiles(), strict=True)]
+        blocks = parts * math.prod(piece[2].shape[:-2]) * tiles
+        plan.launch(gemm, blocks, (*inputs, None, piece[2]), grid, shape)
+    deliver(plan, landed, out)
+    return plan
+
+
+def _suits_tma(view: View) -> bool:
+    """TMA takes only forward strides. The index map deals with broadcast batch axes."""
+    return min(view.strides) >= 0 and (view.strides[-2] > 0 or view.shape[-2] == 1)
+
+
+def _boxes(view: View, shared: SharedTile) -> TensorMap:
+    lengths = [
+        length if stride else 1 for length, stride in zip(view.shape, view.strides, strict=True)
+    ]
+    box = (shared.pitch // view.itemsize, shared.lines, *[1] * BATCH_AXES)
+    return TensorMap(view.reshaped(lengths, view.strides), box)

@@ -1,0 +1,130 @@
+"""Runs plans on one device. A warm run only enqueues: no sync, and no copy from the host."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import struct
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from cuda.bindings import driver
+from cuda.core import LaunchConfig, ObjectCode, Stream, launch
+
+from rudatune.kernels.cuda.compiler import Variant, cached_cubin
+from rudatune.kernels.cuda.driver_calls import checked
+from rudatune.kernels.cuda.plans import Gpu, Launch, Plan
+from rudatune.kernels.cuda.tensor_maps import encoder
+
+_DEFAULT_SHARED_BYTES = 48 * 1024
+
+# Takes the address of each `Buffer`, and a stream's handle.
+Run = Callable[[Sequence[int], int], None]
+
+
+class Launcher:
+    """A device's loaded kernels. They are as many as the variants, whatever the shapes."""
+
+    def __init__(self, index: int) -> None:
+        checked(driver.cuInit(0))
+        self._device = checked(driver.cuDeviceGet(index))
+        self._context = checked(driver.cuDevicePrimaryCtxRetain(self._device))
+        self._kernels: dict[Variant, Any] = {}
+        major, minor = (self._ask(f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
+        self.gpu = Gpu(
+            arch=10 * major + minor,
+            multiprocessors=self._ask("MULTIPROCESSOR_COUNT"),
+            shared_bytes=self._ask("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+        )
+
+    def load(self, plan: Plan, cubin_folder: Path | None) -> Run:
+        """Compiles and loads all that `plan` needs, so that a failure comes before any write."""
+        context, context_handle = self._context, int(self._context)
+        checked(driver.cuCtxPushCurrent(context))
+        try:
+            steps = [self._step(one, cubin_folder) for one in plan.launches]
+        finally:
+            driver.cuCtxPopCurrent()
+
+        def run(addresses: Sequence[int], stream: int) -> None:
+            # The default stream is that of the current context, which may be another device's.
+            foreign = int(driver.cuCtxGetCurrent()[1]) != context_handle
+            if foreign:
+                checked(driver.cuCtxPushCurrent(context))
+            try:
+                for step in steps:
+                    step(addresses, stream)
+            finally:
+                if foreign:
+                    driver.cuCtxPopCurrent()
+
+        return run
+
+    def _ask(self, name: str) -> int:
+        attribute = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(checked(driver.cuDeviceGetAttribute(attribute, self._device)))
+
+    def _step(self, planned: Launch, cubin_folder: Path | None) -> Run:
+        variant = planned.variant
+        if variant not in self._kernels:
+            self._kernels.setdefault(variant, self._load_kernel(variant, cubin_folder))
+        kernel = self._kernels[variant]
+        if planned.tensor_maps:
+            return _step_with_tensor_maps(planned, kernel)
+        config = LaunchConfig(
+            grid=planned.blocks, block=variant.threads, shmem_size=variant.shared_bytes
+        )
+        pointers, scalars = planned.pointers, planned.scalars
+        stream_of = functools.lru_cache(4)(Stream.from_handle)
+
+        def step(addresses: Sequence[int], stream: int) -> None:
+            own = [addresses[buffer] + offset for buffer, offset in pointers]
+            launch(stream_of(stream), config, kernel, *own, *scalars)
+
+        return step
+
+    def _load_kernel(self, variant: Variant, cubin_folder: Path | None) -> Any:
+        cubin = cached_cubin(variant, cubin_folder)
+        kernel = ObjectCode.from_cubin(cubin.image).get_kernel(cubin.entry)
+        if variant.shared_bytes > _DEFAULT_SHARED_BYTES:
+            limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            checked(
+                driver.cuKernelSetAttribute(
+                    limit, variant.shared_bytes, kernel.handle, self._device
+                )
+            )
+        return kernel
+
+
+def _step_with_tensor_maps(planned: Launch, kernel: Any) -> Run:
+    """cuda.core passes by value only tensor maps of its own, and has no public im2col ones.
+
+    So this hands the driver what it takes: the address of each parameter.
+    """
+    encoders = [(encoder(each), each.view.buffer) for each in planned.tensor_maps]
+    scalars = (ctypes.c_int64 * len(planned.scalars))(*map(int, planned.scalars))
+    scalar_places = _places(scalars)
+    function, variant = driver.CUfunction(int(kernel.handle)), planned.variant
+    geometry = planned.blocks, 1, 1, variant.threads, 1, 1, variant.shared_bytes
+    pointers_type = ctypes.c_uint64 * len(planned.pointers)
+    head = struct.Struct(f"{len(encoders) + len(planned.pointers)}P")
+
+    def step(addresses: Sequence[int], stream: int, _alive: object = scalars) -> None:
+        maps = [encode(addresses[buffer]) for encode, buffer in encoders]
+        pointers = pointers_type(
+            *[addresses[buffer] + offset for buffer, offset in planned.pointers]
+        )
+        first = ctypes.addressof(pointers)
+        places = [each.getPtr() for each in maps], range(first, first + 8 * len(pointers), 8)
+        table = bytearray(head.pack(*places[0], *places[1]) + scalar_places)
+        table_address = ctypes.addressof(ctypes.c_char.from_buffer(table))
+        checked(driver.cuLaunchKernel(function, *geometry, stream, table_address, 0))
+
+    return step
+
+
+def _places(words: ctypes.Array[ctypes.c_int64]) -> bytes:
+    """The address of each word. A 32-bit parameter is the start of one: hosts are little-endian."""
+    first = ctypes.addressof(words)
+    return struct.pack(f"{len(words)}P", *range(first, first + 8 * len(words), 8))

@@ -1,0 +1,206 @@
+import numpy as np
+import pytest
+
+from rudatune.errors import Unsupported
+from rudatune.kernels.cuda.gemm.catalog import TILES
+from tests.cuda.kernels.answers import assert_close, convolve, operand_shapes, problem, random
+from tests.cuda.kernels.running import (
+    EXHAUSTIVE,
+    PASSES,
+    conv_task,
+    plan_for,
+    require_arch,
+    run_conv,
+    skip_if_too_large,
+    variants,
+    views_of,
+)
+
+NAMES = ("fallback", *TILES, "depthwise")
+
+SCENARIOS = {
+    "ragged tiles": problem((7, 6), (72, 72), 3, padding=1),
+    "stride 2 on 7": problem((7, 7), (8, 8), 3, stride=2),
+    "stride 2 on 8": problem((8, 8), (8, 8), 3, stride=2),
+    "stride over kernel": problem((7, 8), (8, 8), (1, 2), stride=3),
+    "mixed strides": problem((9, 11), (8, 16), 3, (2, 3), ((1, 0), (2, 3)), dilation=(3, 2)),
+    "common factor": problem((9, 10), (8, 8), (3, 2), (2, 3), (2, 1), dilation=(2, 3)),
+    "dilated, uneven": problem((6, 7), (16, 8), (2, 3), 1, ((0, 2), (3, 1)), dilation=(3, 2)),
+    "kernel over input": problem((2, 3), (8, 8), 4, padding=((1, 3), (2, 2))),
+    "padding over kernel": problem((3, 3), (8, 8), 1, padding=2),
+    "stem": problem((9, 9), (3, 10), 5, stride=2, padding=2),
+    "one axis": problem((37,), (8, 24), 4, padding=((2, 1),), dilation=2),
+    "one axis, strided": problem((37,), (8, 8), 5, stride=3, padding=2),
+    "two groups": problem((6, 5), (12, 20), 3, stride=2, padding=1, groups=2),
+    "two wide groups": problem((3, 4), (128, 128), (1, 2), groups=2),
+    "depthwise": problem((6, 7), (3, 3), 3, stride=2, padding=1, groups=3),
+    "multiplier": problem((6, 7), (2, 6), 3, stride=2, padding=1, groups=2),
+}
+VOLUMES = {
+    "plain": problem((4, 5, 6), (8, 16), (2, 3, 2), 1, ((1, 0), (1, 1), (0, 2)), (2, 1, 3)),
+    "strided": problem(
+        (5, 4, 7), (8, 8), (3, 2, 2), (2, 1, 3), ((1, 1), (0, 1), (2, 0)), (1, 2, 1)
+    ),
+}
+
+
+def usual_precision(name):
+    return "float16" if name.endswith("mma") else "float32"
+
+
+def other_precisions():
+    """Each pass takes its turn, so that every name meets every precision at a third of the cost."""
+    seen = {(name, precision) for name, _, precision in variants(NAMES)}
+    others = sorted(pair for pair in seen if pair[1] != usual_precision(pair[0]))
+    for index, (name, precision) in enumerate(others):
+        yield name, PASSES[index % (2 if "tma" in name else 3)], precision
+
+
+CANDIDATES = [
+    (name, conv_pass)
+    for name in NAMES
+    for conv_pass in PASSES
+    if (name, conv_pass) != ("simple_tma_mma", "wgrad")
+]
+
+
+def suited(name, conv):
+    """The direct kernels meet each scenario with one input channel in each group."""
+    if name != "depthwise" or conv.groups == conv.in_channels:
+        return conv
+    channels = conv.in_channels, conv.in_channels
+    options = conv.kernel, conv.stride, conv.padding, conv.dilation
+    return problem(conv.in_spatial, channels, *options, groups=conv.in_channels, batch=conv.batch)
+
+
+def may_refuse(name, conv_pass, conv):
+    strided_dgrad = conv_pass == "dgrad" and max(conv.stride) > 1
+    return "tma" in name and (strided_dgrad or conv.groups > 1 and conv.in_channels < 128)  # noqa: RUF021
+
+
+def operands(conv_pass, conv, precision):
+    a_shape, b_shape, _ = operand_shapes(conv_pass, conv)
+    bias = random((conv.out_channels,), precision) if conv_pass == "forward" else None
+    return random(a_shape, precision), random(b_shape, precision, seed=1), bias
+
+
+def check(name, conv_pass, precision, scenarios, choice=None):
+    require_arch(name, precision)
+    for label, scenario in scenarios.items():
+        conv = suited(name, scenario)
+        given = operands(conv_pass, conv, precision)
+        if may_refuse(name, conv_pass, conv):
+            with pytest.raises(Unsupported, match=r"strided dgrad|next group"):
+                run_conv(name, conv_pass, conv, precision, *given, choice=choice)
+            continue
+        got = run_conv(name, conv_pass, conv, precision, *given, choice=choice)
+        want = convolve(conv_pass, conv, *given)
+        assert_close(got, want, precision, label)
+        assert not got[want == 0].any(), f"{label}: a position that no tap reaches is not zero"
+
+
+def some(*labels):
+    return {label: SCENARIOS[label] for label in labels}
+
+
+@pytest.mark.parametrize(("name", "conv_pass"), CANDIDATES)
+def test_every_candidate_matches_float64_in_every_scenario(name, conv_pass):
+    check(name, conv_pass, usual_precision(name), SCENARIOS)
+
+
+@pytest.mark.parametrize(("name", "conv_pass", "precision"), list(other_precisions()))
+def test_every_candidate_matches_float64_in_its_other_precisions(name, conv_pass, precision):
+    check(name, conv_pass, precision, some("dilated, uneven", "stem"))
+
+
+@pytest.mark.parametrize(
+    ("name", "conv_pass"),
+    [
+        (name, conv_pass)
+        for name, conv_pass in CANDIDATES
+        if EXHAUSTIVE or name in ("fallback", "simple_async_mma", "simple_tma_mma", "depthwise")
+    ],
+)
+def test_three_spatial_axes_match_float64(name, conv_pass):
+    check(name, conv_pass, usual_precision(name), VOLUMES)
+
+
+def tile_cases():
+    if EXHAUSTIVE:
+        return [(*v, p) for v in variants(NAMES) for p in PASSES if (v[0], p) in CANDIDATES]
+    shapes = {"simple_async_mma": (2, 10), "simple_tma_mma": (1,), "simple_sync_fma": (3,)}
+    return [
+        (name, TILES[name][index], usual_precision(name), "dgrad")
+        for name, indices in shapes.items()
+        for index in indices
+    ]
+
+
+@pytest.mark.parametrize(("name", "choice", "precision", "conv_pass"), tile_cases(), ids=str)
+def test_other_tiles_match_float64(name, choice, precision, conv_pass):
+    wide = problem((12, 11), (136, 72), (2, 1), padding=(1, 0), batch=2)
+    scenarios = some("stem") | {"wide": SCENARIOS["ragged tiles"] if choice is None else wide}
+    try:
+        check(name, conv_pass, precision, scenarios, choice)
+    except Unsupported as error:
+        skip_if_too_large(error)
+
+
+@pytest.mark.parametrize(("name", "conv_pass"), CANDIDATES)
+def test_views_match_their_contiguous_copies(name, conv_pass):
+    precision = usual_precision(name)
+    require_arch(name, precision)
+    conv = suited(name, problem((4, 3), (8, 16), 2, padding=1))
+    a, b, bias = operands(conv_pass, conv, precision)
+    want = run_conv(name, conv_pass, conv, precision, a, b, bias)
+    outs = views_of(np.full_like(want, np.nan))
+    for label, out in outs.items():
+        own_bias = None if bias is None else views_of(bias[None])[label][0]
+        views = views_of(a)[label], views_of(b)[label], own_bias
+        got = run_conv(name, conv_pass, conv, precision, *views, out=out)
+        np.testing.assert_array_equal(got, want, label)
+
+    a, b = np.broadcast_to(a[:1, :1], a.shape), np.broadcast_to(b[..., :1], b.shape)
+    got = run_conv(name, conv_pass, conv, precision, a, b)
+    assert_close(got, convolve(conv_pass, conv, a, b), precision, "broadcast")
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if "tma" not in name])
+def test_the_three_passes_are_adjoint(name):
+    precision = usual_precision(name)
+    require_arch(name, precision)
+    conv, rng = suited(name, SCENARIOS["mixed strides"]), np.random.default_rng(0)
+    x, weights, dy = (  # small whole numbers, so that the identity is exact
+        rng.integers(-2, 3, shape).astype(precision) for shape in operand_shapes("forward", conv)
+    )
+    products = [
+        np.vdot(run_conv(name, conv_pass, conv, precision, a, b).astype(float), other)
+        for conv_pass, a, b, other in (
+            ("forward", x, weights, dy),
+            ("dgrad", dy, weights, x),
+            ("wgrad", x, dy, weights),
+        )
+    ]
+    assert products[0] == products[1] == products[2] != 0
+
+
+@pytest.mark.parametrize("name", ["simple_sync_fma", "simple_sync_mma", "depthwise"])
+def test_wgrad_sums_a_long_sum_in_parts_and_gives_the_same_bits_each_time(name):
+    precision = usual_precision(name)
+    conv = suited(name, problem((24, 24), (8, 8), 2, padding=1, batch=3))
+    launches = plan_for(name, conv_task("wgrad", conv, precision)).launches
+    assert launches[-1].variant.source().name == "unpack"
+    x, dy, _ = operands("wgrad", conv, precision)
+    first, second = (run_conv(name, "wgrad", conv, precision, x, dy) for _ in range(2))
+    assert_close(first, convolve("wgrad", conv, x, dy), precision)
+    np.testing.assert_array_equal(first, second)
+
+
+@pytest.mark.parametrize("name", ["simple_sync_mma", "simple_tma_mma"])
+def test_a_nan_reaches_only_the_pixels_and_the_group_that_see_it(name):
+    require_arch(name, "float16")
+    conv = SCENARIOS["two wide groups"]
+    x, weights, _ = operands("forward", conv, "float16")
+    x[1, 0, 0, 64] = np.nan
+    got = run_conv(name, "forward", conv, "float16", x, weights)
+    np.testing.assert_array_equal(np.isnan(got), np.isnan(convolve("forward", conv, x, weights)))
