@@ -22,7 +22,8 @@ ROOT = Path(__file__).parents[2]
 COUNT_DEVICES = """
 import ctypes
 driver, count = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
-raise SystemExit(driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)) or not count.value)
+failed = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
+raise SystemExit(failed or not count.value)
 """
 
 

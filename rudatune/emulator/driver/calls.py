@@ -9,6 +9,10 @@ import enum
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import numpy as np
+
+from rudatune.emulator.ptx.formats import Array
+
 Pointer = int
 Size = int  # also any other 64-bit number
 Int = int
@@ -96,6 +100,10 @@ def put(pointer: Pointer, value: float, ctype: Any = ctypes.c_uint64) -> None:
 
 def put_int(pointer: Pointer, value: int) -> None:
     put(pointer, value, ctypes.c_int)
+
+
+def host_bytes(pointer: Pointer, size: int) -> Array:
+    return np.frombuffer(memoryview((ctypes.c_uint8 * size).from_address(pointer)), np.uint8)
 
 
 def get_array(pointer: Pointer, count: int, ctype: Any = ctypes.c_uint64) -> tuple[int, ...]:

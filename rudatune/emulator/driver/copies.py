@@ -15,6 +15,7 @@ from rudatune.emulator.driver.calls import (
     Status,
     Unsigned,
     call,
+    host_bytes,
     require,
 )
 from rudatune.emulator.driver.state import Driver
@@ -37,7 +38,7 @@ def _on_device(driver: Driver, address: int, size: int) -> Array:
 
 def _on_host(address: int, size: int) -> Array:
     require(not size or (address and address not in _DEVICE_ADDRESSES), "not a host address")
-    return np.frombuffer((ctypes.c_uint8 * size).from_address(address), np.uint8)
+    return host_bytes(address, size)
 
 
 def _anywhere(driver: Driver, address: int, size: int) -> Array:

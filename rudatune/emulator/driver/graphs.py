@@ -31,6 +31,10 @@ class Executable:
     work: tuple[Work, ...]
 
 
+class UserObject:
+    pass
+
+
 @call("cuStreamBeginCapture")
 def begin_capture(driver: Driver, handle: Pointer, mode: Int) -> None:
     stream = driver.usable_stream(handle)
@@ -100,6 +104,23 @@ def instantiate(driver: Driver, result: Pointer, handle: Pointer) -> None:
 def instantiate_with(driver: Driver, result: Pointer, handle: Pointer, params: Pointer) -> None:
     instantiate(driver, result, handle)
     put_int(params + 24, 0)  # result_out
+
+
+@call("cuUserObjectCreate")
+def create_user_object(driver: Driver, result: Pointer) -> None:
+    """These keep a graph's resources alive. Here they are never released, which is always safe."""
+    put(result, driver.add(UserObject()))
+
+
+@call("cuUserObjectRetain", "cuUserObjectRelease")
+def count_user_object(driver: Driver, handle: Pointer) -> None:
+    driver.get(handle, UserObject)
+
+
+@call("cuGraphRetainUserObject", "cuGraphReleaseUserObject")
+def attach_user_object(driver: Driver, graph: Pointer, handle: Pointer) -> None:
+    driver.get(graph, Graph)
+    driver.get(handle, UserObject)
 
 
 @call("cuGraphUpload")

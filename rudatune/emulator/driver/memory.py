@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 
 import attrs
-import numpy as np
 
 from rudatune.emulator.architectures import MEMORY
 from rudatune.emulator.driver.calls import (
@@ -17,6 +16,7 @@ from rudatune.emulator.driver.calls import (
     Unsigned,
     call,
     get_array,
+    host_bytes,
     put,
     put_int,
     require,
@@ -101,7 +101,7 @@ def free(driver: Driver, address: Pointer) -> None:
 def register(driver: Driver, address: Pointer, size: Size) -> None:
     require(address and size)
     require(not driver.memory.find(address), status=Status.HOST_MEMORY_ALREADY_REGISTERED)
-    contents = np.frombuffer((ctypes.c_uint8 * size).from_address(address), np.uint8)
+    contents = host_bytes(address, size)
     driver.memory.add(Allocation(address, contents, None, on_host=True))
 
 

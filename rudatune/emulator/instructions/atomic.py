@@ -1,6 +1,7 @@
 """Atomics. Lanes that share an address take turns in the order of their threads."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -20,7 +21,7 @@ from rudatune.emulator.ptx.formats import (
 )
 from rudatune.emulator.ptx.kernel import Action, Mask
 
-_UPDATES: dict[str, Callable[..., Array]] = {
+_UPDATES: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "min": np.minimum,
     "max": np.maximum,

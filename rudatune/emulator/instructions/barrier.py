@@ -40,7 +40,7 @@ class _BlockBarrier:
     def settle(self, expected: int | None) -> None:
         """Release the blocks in which all, or `expected`, threads have arrived."""
         batch = self._batch
-        present = (self.arrived | ~batch.live).reshape(batch.blocks, -1, 32).all(axis=2)
+        present = np.asarray((self.arrived | ~batch.live).reshape(batch.blocks, -1, 32).all(axis=2))
         if expected is None:
             complete = present.all(axis=1)
         else:

@@ -29,7 +29,7 @@ def call(op: Decoder) -> Action:
         first, second = (
             batch.spaces.load("local", read(batch.registers), 8, mask).view(S64) for read in readers
         )
-        for lane in batch.active(mask).nonzero()[0]:
+        for lane in batch.active(mask).nonzero()[0].tolist():
             thread = _ThreadMemory(batch, lane)
             text = thread.text(int(first[lane]))
             if name == "__assertfail":

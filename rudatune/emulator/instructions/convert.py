@@ -1,6 +1,7 @@
 """`cvt`: conversions between numbers."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -121,7 +122,7 @@ def _to_tf32(op: Decoder) -> Action:
     op.needs(80 if rounding == "rna" else 90)
 
     def shorten(x: Array) -> Array:
-        bits = x.view(U32)
+        bits: Any = x.view(U32)
         half = 0x1000 if rounding == "rna" else 0xFFF + (bits >> 13 & 1) if rounding == "rn" else 0
         return np.where(np.isnan(x), 0x7FFFE000, (bits + half) & 0xFFFFE000)
 

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from rudatune.emulator.machine.batch import Batch
 from rudatune.emulator.machine.spaces import WINDOWS
 from rudatune.emulator.ptx.decoder import Decoder, instruction
 from rudatune.emulator.ptx.formats import BITS, DTYPES, INTEGERS, U64, UNSIGNED, Array

@@ -50,7 +50,7 @@ def copy_bytes(op: Decoder) -> Action:
     destination, source, size = _Destination(op, d, barrier), op.address(a), op.source(n, U32)
 
     def run(batch: Batch, mask: Mask) -> None:
-        for lane in batch.active(mask).nonzero()[0]:
+        for lane in batch.active(mask).nonzero()[0].tolist():
             address, count = int(source(batch.registers)[lane]), int(size(batch.registers)[lane])
             if address % 16 or count % 16:
                 batch.fail("misaligned", "a bulk copy goes in aligned units of 16 bytes", lane)

@@ -122,7 +122,7 @@ def elect(op: Decoder) -> Action:
 
     def run(batch: Batch, mask: Mask) -> None:
         present = members(batch.registers) & batch.ballot(batch.active(mask))
-        leader = np.bitwise_count((present & -present) - 1).astype(U32)
+        leader = np.bitwise_count(~present & (present - 1)).astype(U32)
         write(batch.registers, mask, leader)
         write_elected(batch.registers, mask, batch.lane == leader)
 

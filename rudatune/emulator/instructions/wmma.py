@@ -96,8 +96,8 @@ def store(op: Decoder) -> Action:
     def run(batch: Batch, mask: Mask) -> None:
         values = fragment.read(batch.registers)
         values = values.swapaxes(1, 2) if matrix.flipped else values
-        chunks = np.ascontiguousarray(values, DTYPES[matrix.name]).ravel().view(UNITS[16])
-        chunks = chunks.reshape(len(values), -1, 32)
+        flat = np.ascontiguousarray(values, DTYPES[matrix.name]).ravel().view(UNITS[16])
+        chunks = flat.reshape(len(values), -1, 32)
         for index, (addresses, lanes) in enumerate(matrix.rounds(batch, mask)):
             batch.spaces.store(matrix.space, addresses, chunks[:, index].ravel(), lanes, "warp")
 

@@ -25,6 +25,13 @@ _UNWRITTEN = 0xFFF9_FFF9_FFF9_FFF9  # a NaN at every width, and no valid address
 
 
 class Batch:
+    launch: Launch
+    first_block: int
+    # For each lane: its block in the batch, its thread in the block, and its place in the warp.
+    block: Array
+    thread: Array
+    lane: Array
+
     def __init__(self, launch: Launch, first_block: int, blocks: int) -> None:
         self.launch = launch
         self.first_block = first_block
@@ -74,7 +81,7 @@ class Batch:
         return np.packbits(flags, bitorder="little").view(U32).repeat(32)
 
     def warps_of(self, lanes: Array) -> Array:
-        return lanes.reshape(-1, 32).any(axis=1).nonzero()[0]
+        return np.flatnonzero(lanes.reshape(-1, 32).any(axis=1))
 
     def thread_index(self, axis: int) -> Array:
         return _coordinate(self.thread, self.launch.block, axis)
@@ -117,4 +124,4 @@ class Batch:
 
 
 def _coordinate(index: Array, shape: tuple[int, ...], axis: int) -> Array:
-    return index // math.prod(shape[:axis]) % shape[axis]
+    return np.asarray(index // math.prod(shape[:axis]) % shape[axis])

@@ -134,7 +134,7 @@ class RaceChecker:
     def release(self, warps: Array) -> Array:
         """The clocks that these warps hand to whoever waits for them."""
         self.sync_warps(warps)
-        return self._clocks[warps]
+        return np.asarray(self._clocks[warps])
 
     def acquire(self, warps: Array, clocks: Array) -> None:
         self._clocks[warps] = np.maximum(self._clocks[warps], clocks)

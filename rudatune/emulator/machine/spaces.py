@@ -152,7 +152,7 @@ class Spaces:
         return found
 
     def _in_global(self, lanes: Array, addresses: Array, width: int) -> list[Piece]:
-        pieces = []
+        pieces: list[Piece] = []
         while lanes.size:
             lowest = addresses.argmin()
             found = self.allocation(int(addresses[lowest]), width, lanes[lowest])

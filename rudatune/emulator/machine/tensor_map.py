@@ -91,4 +91,4 @@ class TensorMap:
 
 def swizzled(addresses: Array, span: int) -> Array:
     """Within each span, a 16-byte chunk's place is xor-ed with the number of its 128-byte row."""
-    return addresses ^ (addresses >> 7 & span // 16 - 1) << 4
+    return np.asarray(addresses ^ (addresses >> 7 & span // 16 - 1) << 4)

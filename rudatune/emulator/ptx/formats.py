@@ -35,11 +35,11 @@ _EVERY_HALF = np.arange(1 << 16, dtype=U16).view(F16).astype(F32)
 def decode(values: Array, name: str) -> Array:
     """Exact float32 or float64 values. A pair gives two for each register, the low half first."""
     if name in ("f16", "f16x2"):
-        return _EVERY_HALF.take(values.view(U16))
+        return np.asarray(_EVERY_HALF.take(values.view(U16)))
     if name in ("bf16", "bf16x2"):
         return (values.view(U16).astype(U32) << 16).view(F32)
     if name == "tf32":
-        return (values.view(U32) & _TF32_BITS).view(F32)
+        return np.asarray(values.view(U32) & _TF32_BITS).view(F32)
     return values.view(DTYPES[name])
 
 
