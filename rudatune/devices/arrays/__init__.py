@@ -12,16 +12,37 @@ from rudatune.devices.arrays.numpy_arrays import NUMPY
 
 __all__ = ["Adapter", "Memory", "adapter_for", "stream_handle"]
 
+_BY_TYPE: dict[type, Adapter] = {np.ndarray: NUMPY}  # the types that decide it alone
+
 
 def adapter_for(value: object) -> Adapter | None:
     """The adapter of the library that `value` is an array of, or `None` if it is no array."""
-    if isinstance(value, np.ndarray):
-        return NUMPY
+    if (known := _BY_TYPE.get(type(value))) is not None:
+        return known
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(value, torch.Tensor):
         from rudatune.devices.arrays.torch_arrays import adapter_for_tensor
 
         return adapter_for_tensor(value)
+    return _adapter_for_gpu_array(value) or (NUMPY if isinstance(value, np.ndarray) else None)
+
+
+def _adapter_for_gpu_array(value: object) -> Adapter | None:
+    if hasattr(type(value), "__cuda_ndarray__"):
+        from numba.cuda.cudadrv.devicearray import DeviceNDArray
+
+        from rudatune.devices.arrays import numba_arrays
+
+        if isinstance(value, DeviceNDArray):
+            return _BY_TYPE.setdefault(type(value), numba_arrays.NUMBA)
+        # Managed and mapped arrays. A slice of one has no device pointer: it is NumPy's.
+        if isinstance(value, np.ndarray) and hasattr(value, "gpu_data"):
+            return numba_arrays.NUMBA_SHARED_WITH_HOST
+    cupy = sys.modules.get("cupy")
+    if cupy is not None and isinstance(value, cupy.ndarray):
+        from rudatune.devices.arrays.cupy_arrays import CUPY
+
+        return _BY_TYPE.setdefault(type(value), CUPY)
     return None
 
 

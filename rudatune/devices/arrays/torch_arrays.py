@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -65,4 +66,13 @@ def adapter_for_tensor(tensor: Any) -> TorchAdapter | None:
     """`None` for tensors that are not plain strided memory."""
     if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
         return None
+    if tensor.is_cuda:
+        return _cuda_adapter()
     return TORCH_CPU if tensor.is_cpu else None
+
+
+@functools.cache
+def _cuda_adapter() -> TorchAdapter:
+    from rudatune.devices.arrays.torch_cuda_arrays import TorchCudaAdapter
+
+    return TorchCudaAdapter()
