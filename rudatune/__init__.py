@@ -1,1 +1,31 @@
-"""A typed autotuner for Python libraries."""
+"""A typed autotuner: it finds the fastest right candidate for each key, and remembers it."""
+
+from rudatune.decision import Decision, Trial
+from rudatune.devices import Device, get_device
+from rudatune.errors import DeviceLost, NotTuned, TuningError, Unsupported
+from rudatune.keys import anchor, pointer_align, pow2_factor, stride_align
+from rudatune.settings import configure
+from rudatune.space import Space
+from rudatune.tunable import Tunable
+from rudatune.tunable_set import TunableSet
+from rudatune.tuner import LocalTuner
+
+__all__ = [
+    "Decision",
+    "Device",
+    "DeviceLost",
+    "LocalTuner",
+    "NotTuned",
+    "Space",
+    "Trial",
+    "Tunable",
+    "TunableSet",
+    "TuningError",
+    "Unsupported",
+    "anchor",
+    "configure",
+    "get_device",
+    "pointer_align",
+    "pow2_factor",
+    "stride_align",
+]

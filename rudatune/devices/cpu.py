@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import platform
 import subprocess
 import sys
@@ -81,9 +82,8 @@ def _vector_extension(machine: str) -> tuple[str, int]:
         return "neon", 16
     if machine != "x86_64":
         return "", 16
-    from numpy._core import _multiarray_umath
-
-    features = getattr(_multiarray_umath, "__cpu_features__", {})
+    numpy_core = importlib.import_module("numpy._core._multiarray_umath")
+    features = getattr(numpy_core, "__cpu_features__", {})
     if features.get("AVX512F"):
         return "avx512", 64
     return ("avx2", 32) if features.get("AVX2") else ("sse", 16)

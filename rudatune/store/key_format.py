@@ -60,6 +60,10 @@ def key_leaves(key: object, path: str = "key") -> Iterator[tuple[str, object]]:
         yield from key_leaves(value, path + label)
 
 
+def compares_by_identity(value: object) -> bool:
+    return not any("__eq__" in vars(kind) for kind in type(value).__mro__[:-1])
+
+
 def _fields(value: Any) -> list[tuple[str, Any]] | None:
     """The parts that decide a compound value's equality, labelled `.name` or `[0]`."""
     if isinstance(value, type | enum.Enum):
@@ -98,7 +102,7 @@ class _Encoder:
         parts = {label: self.encode(part, path + label, depth + 1) for label, part in fields}
         if isinstance(value, tuple):
             return list(parts.values())  # a named tuple equals the plain one
-        if type(value).__hash__ is None or type(value).__eq__ is object.__eq__:
+        if type(value).__hash__ is None or compares_by_identity(value):
             raise TypeError(
                 f"{path} is a {type(value).__name__}, which must be frozen and compared by value"
             )

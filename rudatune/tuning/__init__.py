@@ -1,0 +1,1 @@
+"""One miss: from a key with no result to a stored decision."""

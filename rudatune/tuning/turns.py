@@ -1,0 +1,104 @@
+"""Taking turns on a device, so that no tuning's runs overlap another's timed ones."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterator
+
+from rudatune.store.protocol import Lease
+
+# A candidate may hand work to another thread that itself has to tune. That thread cannot be told
+# from any other, so a holder that sits in one call lends its turn. It does so soon if it is seen
+# to wait on a thread, and late otherwise.
+UNSEEN_WAIT_SECONDS = 20.0
+LONGEST_LOAN_SECONDS = 600.0
+
+_changed = threading.Condition()
+_holders: dict[str, list[Turn]] = {}  # by unit: the first holder, then each borrower
+
+
+class Turn:
+    def __init__(self, unit: str, lease: Lease) -> None:
+        self._unit = unit
+        self._lease = lease
+        self._thread = threading.get_ident()
+        self._lends_after: float | None = None
+        self.calls = 0
+        self.interruptions = 0  # by other tunings: a sample that saw one is void
+
+    def acquire(self) -> bool:
+        """Take the device if it is free or lent, without waiting."""
+        with _changed:
+            holders = _holders.setdefault(self._unit, [])
+            # The first holder's lease covers the borrowers too.
+            if not (holders[-1]._lends_to(self._thread) if holders else self._lease.acquire()):
+                return False
+            for turns in _holders.values():
+                for turn in turns:
+                    turn.interruptions += turns is holders or turn._thread == self._thread
+            holders.append(self)
+            return True
+
+    def release(self) -> None:
+        with _changed:
+            self._lease.release()
+            if self in (holders := _holders.get(self._unit, [])):
+                holders.remove(self)
+                if self.calls:  # else two waiters that find their key taken would wake each other
+                    _changed.notify_all()
+
+    def beat(self) -> None:
+        self.calls += 1
+        for turn in list(_holders.get(self._unit, [])):
+            turn._lease.beat()
+
+    def pulse(self) -> object:
+        """For one who waits: changes while the holder gets on."""
+        holders = list(_holders.get(self._unit, []))
+        return [(id(turn), turn.calls) for turn in holders], self._lease.pulse()
+
+    @contextlib.contextmanager
+    def calling(self, patience: float) -> Iterator[None]:
+        """Around the author's code. The turn may be lent if that takes over `patience` seconds."""
+        self._lends_after = time.monotonic() + patience
+        try:
+            yield
+        finally:
+            with _changed:
+                self._lends_after = None
+        deadline = time.monotonic() + LONGEST_LOAN_SECONDS
+        while _holders.get(self._unit, [])[-1:] not in ([self], []) and time.monotonic() < deadline:
+            wait_for_a_release(0.05)
+
+    def _lends_to(self, thread: int) -> bool:
+        if thread == self._thread:
+            return True
+        if self._lends_after is None:
+            return False
+        overdue = time.monotonic() - self._lends_after
+        return overdue > UNSEEN_WAIT_SECONDS or (overdue > 0 and _waits_on_a_thread(self._thread))
+
+
+def wait_for_a_release(seconds: float) -> None:
+    with _changed:
+        _changed.wait(seconds)
+
+
+def _waits_on_a_thread(thread: int) -> bool:
+    """Joins, events, queues and futures all wait inside `threading`."""
+    frame = sys._current_frames().get(thread)
+    return frame is not None and frame.f_globals.get("__name__") == "threading"
+
+
+def _forget_after_fork() -> None:
+    global _changed
+    _changed = threading.Condition()
+    _holders.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_after_fork)
