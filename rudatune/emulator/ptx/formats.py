@@ -37,7 +37,7 @@ def decode(values: Array, name: str) -> Array:
     if name in ("f16", "f16x2"):
         return np.asarray(_EVERY_HALF.take(values.view(U16)))
     if name in ("bf16", "bf16x2"):
-        return (values.view(U16).astype(U32) << 16).view(F32)
+        return np.asarray(values.view(U16).astype(U32) << 16).view(F32)
     if name == "tf32":
         return np.asarray(values.view(U32) & _TF32_BITS).view(F32)
     return values.view(DTYPES[name])
