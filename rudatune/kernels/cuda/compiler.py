@@ -77,7 +77,7 @@ def compile_ptx(variant: Variant) -> str:
     with global_compiler_lock, _pretend_device(capability):
         _import_array_support()
         source = variant.source()
-        text, _ = cuda.compile_ptx(  # type: ignore[attr-defined]
+        text, _ = cuda.compile_ptx(
             source.function,
             source.signature,
             cc=capability,

@@ -33,6 +33,8 @@ from rudatune.kernels.cuda.staging import Value, constant, minimum, staged
 from rudatune.kernels.cuda.window import Axis
 from rudatune.kernels.tasks import ConvPass, ConvTask, DType
 
+STRIPS = (2, 4)  # the candidates' pixels per thread
+
 _THREADS = 128
 _THREADS_TO_FILL = 1024  # on a multiprocessor
 _MIN_PART_STRIPS = 4
@@ -70,7 +72,7 @@ class Parts(NamedTuple):
 class Share(NamedTuple):
     """What stays the same for a thread."""
 
-    index: Value  # what is left of the thread's number: its strip, or its part and tap
+    rest: Value  # what is left of the thread's number: its strip, or its part and tap
     copy: Value
     chunk: Value
     active: Value
@@ -136,7 +138,7 @@ class DepthwiseWindow(_Depthwise):
         return Source("depthwise", depthwise, (*[ADDRESS] * 4, numba_type(Shape, self.rank)))
 
     def _start(self, bias: Value, shape: Shape, share: Share) -> Any:
-        rest, pixels = self._pixels(shape, share.index)
+        rest, pixels = self._pixels(shape, share.rest)
         image, phases = window.locate_phase(shape.axes, rest)
         terms = window.tap_count(phases) * shape.source_copies.value
         first = self._load(bias, share.copy * shape.bias_copy_stride + share.chunk, ~bias.equals(0))
@@ -195,7 +197,7 @@ class DepthwiseWgrad(_Depthwise):
         return Source("depthwise_wgrad", wgrad, (*[ADDRESS] * 3, *shapes))
 
     def _start(self, shape: Shape, parts: Parts, share: Share) -> Any:
-        part, flat_tap = divide(share.index, parts.taps)
+        part, flat_tap = divide(share.rest, parts.taps)
         tap = window.unravel_tap(window.only_phase(shape.axes), flat_tap)
         begin = part * parts.strips_each
         end = begin + minimum(parts.strips_each, parts.strips - begin)

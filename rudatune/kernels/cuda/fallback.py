@@ -96,7 +96,7 @@ class Fallback:
 
 
 def _device_function(function: Callable[..., Any]) -> Any:
-    return cuda.jit(device=True, forceinline=True)(function)  # type: ignore[attr-defined]
+    return cuda.jit(device=True, forceinline=True)(function)
 
 
 def _access(element: Element) -> Access:

@@ -144,7 +144,7 @@ def copy_box(
     )
     mode, offsets = (".im2col", ", {" + ", ".join(names) + "}") if tap else ("", "")
     copy = (
-        f"cp.async.bulk.tensor.{len(corner)}d.shared::cluster.global{mode}"
+        f"cp.async.bulk.tensor.{len(corner)}d.shared::cta.global{mode}"
         f".mbarrier::complete_tx::bytes [$0], [$1, {_registers(3, len(corner))}], [$2]{offsets};"
     )
     ptx(f"{{ {narrow}{copy} }}", "", target, tensor_map, barrier, *corner, *tap)

@@ -33,6 +33,8 @@ from rudatune.kernels.cuda.repack import chunked, deliver, landing, split_sum
 from rudatune.kernels.cuda.staging import Value, staged
 from rudatune.kernels.tasks import MatmulTask
 
+ROWS = (1, 4, 8)  # the candidates' rows per warp
+
 _WARPS = 4
 _WARPS_TO_FILL = 16  # on a multiprocessor, to keep enough loads in flight
 _MIN_PART_STEPS = 4
@@ -205,7 +207,7 @@ def plan_skinny(gpu: Gpu, rows: int, task: MatmulTask) -> Plan:
 
     for piece in fit_leading_axes([a, b, landed.first()], 2, BATCH_AXES):
         part_k, unit = steps_each * variant.step, landed.itemsize
-        shape = matmul_shape(*piece, landed.strides[0], task.k, part_k, out_unit=unit)
+        shape = matmul_shape(piece, landed.strides[0], task.k, part_k, out_unit=unit)
         warps = parts * math.prod(piece[2].shape[:-2]) * row_tiles * column_tiles
         tiles = divisor(row_tiles), divisor(column_tiles)
         cover = Cover(m, n, *tiles, warps, landed.strides[-1] // unit, in_parts=parts > 1)

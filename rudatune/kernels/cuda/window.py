@@ -159,7 +159,7 @@ def only_phase(axes: Sequence[Axis]) -> list[Phase]:
 
 
 def tap_count(phases: Sequence[Phase]) -> Value:
-    return math.prod((phase.taps.value for phase in phases), start=constant(1))  # type: ignore[no-any-return]
+    return math.prod((phase.taps.value for phase in phases), start=constant(1))
 
 
 def unravel_pixel(axes: Sequence[Axis], index: Value) -> tuple[Value, list[Value]]:

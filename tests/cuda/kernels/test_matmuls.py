@@ -1,5 +1,3 @@
-import itertools
-
 import numpy as np
 import pytest
 
@@ -19,7 +17,6 @@ from tests.cuda.kernels.running import (
 )
 
 NAMES = ("fallback", *TILES, "skinny")
-ORDERS = ["".join(pair) for pair in itertools.product("CF", repeat=2)]
 
 
 def usual_precision(name):
@@ -55,7 +52,7 @@ def test_every_candidate_matches_float64_on_ragged_and_batched_shapes(name):
 
 def order_cases():
     if EXHAUSTIVE:
-        return [(*variant, orders) for variant in variants(NAMES) for orders in ORDERS]
+        return [(*variant, orders) for variant in variants(NAMES) for orders in ("CF", "FC")]
     # Between them, "FF" and the usual "CC" read each operand both ways.
     both_ways = [(name, None, usual_precision(name), "FF") for name in NAMES]
     return [

@@ -15,7 +15,7 @@ from rudatune.kernels.cuda.repack import split_sum
 from rudatune.kernels.tasks import DType
 
 _LOADER_NEEDS = {"async": ("cp.async", 80), "tma": ("TMA", 90)}
-_MAX_DATA_REGISTERS = 192  # of 255; addresses need the rest
+_MAX_DATA_REGISTERS = 204  # of 255; addresses need the rest
 _MAX_BAND_TILES = 8
 _MIN_PART_STEPS = 8  # a shorter part would mostly fill and drain its pipeline
 # Rounding errors grow with the length of a running sum, so long ones are always cut.

@@ -122,8 +122,8 @@ class ForwardMap(_WindowMap):
         return Box([channel, tap, job.details.group * call.shape.out_channels + column])
 
     def bias_offset(self, call: Call, job: Job) -> Value:
-        group: Value = job.details.group
-        return group * call.shape.bias_group_stride
+        offset: Value = job.details.group * call.shape.bias_group_stride
+        return offset
 
 
 class DgradMap(_WindowMap):

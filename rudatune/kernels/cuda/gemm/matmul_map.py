@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import attrs
@@ -32,9 +33,10 @@ class MatmulShape(NamedTuple):
 
 
 def matmul_shape(
-    a: View, b: View, out: View, part_stride: int, k: int, part_k: int, *, out_unit: int
+    views: Sequence[View], part_stride: int, k: int, part_k: int, *, out_unit: int
 ) -> MatmulShape:
     """For chunked `a` and `b`. The strides of `out` are given in units of `out_unit` bytes."""
+    a, b, out = views
     *out_strides, out_row_stride = (stride // out_unit for stride in out.strides[:-1])
     *a_strides, a_line_stride = a.chunk_strides
     *b_strides, b_line_stride = b.chunk_strides

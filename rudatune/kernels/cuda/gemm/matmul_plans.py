@@ -49,7 +49,7 @@ def plan_matmul(gpu: Gpu, config: GemmConfig, task: MatmulTask) -> Plan:
 
     grid = plan_grid(gemm.tile, m, n, parts)
     for piece in fit_leading_axes([a, b, landed.first()], 2, BATCH_AXES):
-        shape = matmul_shape(*piece, landed.strides[0], task.k, part_k, out_unit=CHUNK)
+        shape = matmul_shape(piece, landed.strides[0], task.k, part_k, out_unit=CHUNK)
         inputs: list[View | TensorMap] = [*piece[:2]]
         if by_tma:
             inputs = [_boxes(*pair) for pair in zip(piece[:2], gemm.shared_tiles(), strict=True)]
