@@ -19,14 +19,14 @@ Operation = Literal["forward", "dgrad", "wgrad", "matmul"]
 OpSet = TunableSet[Any, None, *tuple[Any, ...]]
 
 
-def build_tunables(device: Device, operation: Operation) -> OpSet:
+def build_tunables(device: Device, operation: Operation, tf32: bool = False) -> OpSet:
     """Each device's kernels are imported only when an array on it is met."""
     if device.kind == "cuda":
         from rudatune.ops import cuda
 
         if operation == "matmul":
-            return cuda.matmul_tunables(device)
-        return cuda.conv_tunables(device, operation)
+            return cuda.matmul_tunables(device, tf32)
+        return cuda.conv_tunables(device, operation, tf32)
     from rudatune.ops import cpu
 
     if operation == "matmul":
@@ -64,10 +64,11 @@ class Checked:
         device, itemsize = get_device(place), ITEMSIZE[task.dtype]
         layouts = [task.a, task.b, getattr(task, "bias", None)][: len(names)]
         is_empty = 0 in task.a.shape or 0 in task.b.shape
+        build = build_tunables, operation, task.tf32
         return Checked(
             task=task,
             device=device,
-            tunables=None if is_empty else TUNER.init_for_device(device, build_tunables, operation),
+            tunables=None if is_empty else TUNER.init_for_device(device, *build),
             names=names,
             ranges=tuple(byte_range(layout, itemsize) if layout else (0, 0) for layout in layouts),
             out_range=byte_range(task.out, itemsize),

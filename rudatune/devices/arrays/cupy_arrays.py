@@ -44,12 +44,12 @@ class CupyAdapter:
         return int(cupy.cuda.get_current_stream(array.device.id).ptr)
 
     def empty(self, like: Any, shape: tuple[int, ...], stream: int | None) -> Any:
-        with self._allocating(like, stream):
+        with self.on_stream(like, stream):
             return cupy.empty(shape, like.dtype)
 
     def allocate(self, like: Any, size: int, stream: int | None) -> Any:
         """CuPy's error for a full device is a `MemoryError` already."""
-        with self._allocating(like, stream):
+        with self.on_stream(like, stream):
             return cupy.empty(size, "uint8")
 
     def view(self, like: Any, buffer: Any, offset: int) -> Any:
@@ -62,7 +62,7 @@ class CupyAdapter:
         return DeviceMemory(array.device.id, handle)
 
     @contextlib.contextmanager
-    def _allocating(self, like: Any, stream: int | None) -> Iterator[None]:
+    def on_stream(self, like: Any, stream: int | None) -> Iterator[None]:
         """CuPy's pool reuses a block only on the stream that was current when it was taken."""
         with like.device:
             if stream is None or stream == self.current_stream(like):

@@ -22,11 +22,11 @@ class TorchCudaAdapter(TorchAdapter):
         return int(torch.cuda.current_stream(array.device).cuda_stream)
 
     def empty(self, like: Any, shape: tuple[int, ...], stream: int | None) -> Any:
-        with self._allocating(like, stream):
+        with self.on_stream(like, stream):
             return super().empty(like, shape, stream)
 
     def allocate(self, like: Any, size: int, stream: int | None) -> Any:
-        with self._allocating(like, stream):
+        with self.on_stream(like, stream):
             return super().allocate(like, size, stream)
 
     def view(self, like: Any, buffer: Any, offset: int) -> Any:
@@ -39,7 +39,7 @@ class TorchCudaAdapter(TorchAdapter):
         handle = self.current_stream(array) if stream is None else stream
         return DeviceMemory(array.get_device(), handle)
 
-    def _allocating(self, like: Any, stream: int | None) -> Any:
+    def on_stream(self, like: Any, stream: int | None) -> Any:
         """PyTorch reuses a block only on the stream that was current when it was taken."""
         if stream is None or stream == self.current_stream(like):
             return contextlib.nullcontext()

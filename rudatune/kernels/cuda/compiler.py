@@ -9,7 +9,7 @@ import importlib
 import logging
 import re
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple, Protocol
@@ -33,8 +33,8 @@ class Source(NamedTuple):
     resident_blocks: int = 1  # per multiprocessor; more of them leave a thread fewer registers
 
 
-class Variant(Protocol):
-    """A kernel with its compile-time choices made. It is hashable, and its `repr` names it."""
+class Variant(Hashable, Protocol):
+    """A kernel with its compile-time choices made. Its `repr` names it."""
 
     @property
     def arch(self) -> int: ...
@@ -53,6 +53,7 @@ class Cubin(NamedTuple):
     image: bytes
 
 
+@functools.lru_cache(maxsize=64)  # spares a second compile where the folder cannot be written
 def cached_cubin(variant: Variant, folder: Path | None) -> Cubin:
     """The variant's cubin, compiled only if `folder` holds no sound copy."""
     if folder is None:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +15,11 @@ from cuda.core import LaunchConfig, ObjectCode, Stream, launch
 
 from rudatune.kernels.cuda.compiler import Variant, cached_cubin
 from rudatune.kernels.cuda.driver_calls import checked
-from rudatune.kernels.cuda.plans import Gpu, Launch, Plan
+from rudatune.kernels.cuda.plans import Buffer, Gpu, Launch, Plan
 from rudatune.kernels.cuda.tensor_maps import encoder
 
 _DEFAULT_SHARED_BYTES = 48 * 1024
+_KEPT_WORKSPACE_BYTES = 2**28  # by the pool between calls; the rest goes back to the system
 
 # Takes the address of each `Buffer`, and a stream's handle.
 Run = Callable[[Sequence[int], int], None]
@@ -39,13 +41,15 @@ class Launcher:
         )
 
     def load(self, plan: Plan, cubin_folder: Path | None) -> Run:
-        """Compiles and loads all that `plan` needs, so that a failure comes before any write."""
+        """Compiles and loads all that `plan` needs, so that a failure comes before any write.
+
+        Where the device `has_pool`, a run that is given no workspace borrows one.
+        """
         context, context_handle = self._context, int(self._context)
-        checked(driver.cuCtxPushCurrent(context))
-        try:
+        with self._setting_up():
             steps = [self._step(one, cubin_folder) for one in plan.launches]
-        finally:
-            driver.cuCtxPopCurrent()
+        if plan.workspace_bytes and self.has_pool:
+            steps = [_borrowing_workspace(steps, self._pool, plan.workspace_bytes)]
 
         def run(addresses: Sequence[int], stream: int) -> None:
             # The default stream is that of the current context, which may be another device's.
@@ -60,6 +64,37 @@ class Launcher:
                     driver.cuCtxPopCurrent()
 
         return run
+
+    @property
+    def has_pool(self) -> bool:
+        return self._pool is not None
+
+    @functools.cached_property
+    def _pool(self) -> Any:
+        """Memory that is taken and given back in a stream's order, also inside a graph."""
+        properties = driver.CUmemPoolProps()
+        properties.allocType = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        properties.location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+        properties.location.id = int(self._device)
+        with self._setting_up():
+            unsupported, pool = driver.cuMemPoolCreate(properties)
+            if unsupported:
+                return None
+            threshold = driver.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
+            kept = driver.cuuint64_t(_KEPT_WORKSPACE_BYTES)
+            checked(driver.cuMemPoolSetAttribute(pool, threshold, kept))
+        return pool
+
+    @contextlib.contextmanager
+    def _setting_up(self) -> Iterator[None]:
+        """For calls that enqueue nothing, and so need not spoil a graph that is being captured."""
+        relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        with contextlib.ExitStack() as undo:
+            checked(driver.cuCtxPushCurrent(self._context))
+            undo.callback(driver.cuCtxPopCurrent)
+            mode = checked(driver.cuThreadExchangeStreamCaptureMode(relaxed))
+            undo.callback(driver.cuThreadExchangeStreamCaptureMode, mode)
+            yield
 
     def _ask(self, name: str) -> int:
         attribute = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
@@ -95,6 +130,22 @@ class Launcher:
                 )
             )
         return kernel
+
+
+def _borrowing_workspace(steps: Sequence[Run], pool: Any, size: int) -> Run:
+    def run(addresses: Sequence[int], stream: int) -> None:
+        borrowed = None
+        if len(addresses) == Buffer.WORKSPACE:
+            borrowed = checked(driver.cuMemAllocFromPoolAsync(size, pool, stream))
+            addresses = (*addresses, int(borrowed))
+        try:
+            for step in steps:
+                step(addresses, stream)
+        finally:
+            if borrowed is not None:
+                driver.cuMemFreeAsync(borrowed, stream)
+
+    return run
 
 
 def _step_with_tensor_maps(planned: Launch, kernel: Any) -> Run:

@@ -68,6 +68,6 @@ TILES: dict[str, tuple[Tile, ...]] = {
 }
 
 
-def gemm_config(name: str, tile: Tile, *, split_k: bool = True) -> GemmConfig:
+def gemm_config(name: str, tile: Tile) -> GemmConfig:
     _, loader, multiplier = name.split("_")
-    return GemmConfig(loader=loader, multiplier=multiplier, tile=tile, split_k=split_k)
+    return GemmConfig(loader=loader, multiplier=multiplier, tile=tile)

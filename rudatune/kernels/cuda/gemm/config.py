@@ -28,7 +28,6 @@ class GemmConfig:
     loader: str  # sync, async or tma
     multiplier: str  # fma, cmma or mma
     tile: Tile
-    split_k: bool = True  # whether to cut the sum, where the operation can, to fill the device
 
     def variant(self, gpu: Gpu, index_map: IndexMap, dtype: DType, tf32: bool) -> Gemm:
         """The kernel, or `Unsupported` if this device or dtype rules it out."""
@@ -57,13 +56,19 @@ class GemmConfig:
         """The number of parts to sum `out` in, and the k of each."""
         steps = ceil_div(k, gemm.k)
         strict = self.multiplier == "fma" and out.dtype == "float32"
-        wanted = ceil_div(k, _LONGEST_STRICT_SUM if strict else _LONGEST_SUM)
-        if self.split_k:
-            resident = max(1, min(gemm.resident_blocks, gpu.shared_bytes // gemm.shared_bytes))
-            room = gpu.multiprocessors * resident // tiles
-            wanted = max(wanted, min(room, steps // _MIN_PART_STEPS))
-        parts, steps_each = split_sum(out, steps, wanted)
+        least = ceil_div(k, _LONGEST_STRICT_SUM if strict else _LONGEST_SUM)
+        parts, steps_each = split_sum(out, steps, max(least, parts_to_fill(gpu, gemm, tiles, k)))
         return parts, steps_each * gemm.k
+
+
+def resident_blocks(gpu: Gpu, gemm: Gemm) -> int:
+    return max(1, min(gemm.resident_blocks, gpu.shared_bytes // gemm.shared_bytes))
+
+
+def parts_to_fill(gpu: Gpu, gemm: Gemm, tiles: int, k: int) -> int:
+    """Into how many parts to cut the sum, where the tiles alone would leave the device idle."""
+    room = gpu.multiprocessors * resident_blocks(gpu, gemm) // tiles
+    return max(1, min(room, ceil_div(k, gemm.k) // _MIN_PART_STEPS))
 
 
 def _require_tensor_cores(gpu: Gpu, dtype: DType, tf32: bool) -> None:

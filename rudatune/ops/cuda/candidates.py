@@ -1,0 +1,109 @@
+"""From a kernel's planner to a candidate: a function of the caller's arrays."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from rudatune import Device, Unsupported
+from rudatune.devices.arrays import adapter_for
+from rudatune.kernels.cuda.compiler import Variant, cached_cubin
+from rudatune.kernels.cuda.launcher import Launcher
+from rudatune.kernels.cuda.plans import Gpu, Plan
+from rudatune.kernels.tasks import ITEMSIZE, ConvTask, Layout, MatmulTask
+from rudatune.settings import resolve
+
+_REMEMBERED_PLANS = 512
+
+ConvCandidate = Callable[[Any, Any, Any, Any, ConvTask, int], None]
+MatmulCandidate = Callable[[Any, Any, Any, MatmulTask, int], None]
+_Enqueue = Callable[[Any, Any, Any, Any, int], None]  # takes a, b, bias, out and the stream
+
+_launcher = functools.cache(Launcher)
+
+
+def gpu_of(device: Device) -> Gpu:
+    """All that plans and compiles depend on. Unlike a device, it needs no driver to unpickle."""
+    if device.kind != "cuda":
+        raise ValueError(f"these kernels run on a CUDA device, not on {device}")
+    major, minor = device.properties["compute_capability"]
+    return Gpu(
+        arch=10 * major + minor,
+        multiprocessors=device.properties["multiprocessors"],
+        shared_bytes=device.properties["shared_bytes_per_block"],
+    )
+
+
+def set_tolerance(tf32: bool) -> float | None:
+    """A tf32 operand keeps the 10 bits of a float16, though its result is a float32."""
+    return 1e-2 if tf32 else None
+
+
+def compile_ahead(variant_of: Callable[[], Variant]) -> None:
+    """Leaves the cubin on disk. A kernel that refuses will say why at its trial."""
+    with contextlib.suppress(Unsupported):
+        cached_cubin(variant_of(), _cubin_folder())
+
+
+def as_conv_candidate(device: Device, planner: Callable[[ConvTask], Plan]) -> ConvCandidate:
+    index = device.index
+
+    def candidate(a: Any, b: Any, bias: Any, out: Any, task: ConvTask, stream: int) -> None:
+        _enqueuer(index, planner, task)(a, b, bias, out, stream)
+
+    return candidate
+
+
+def as_matmul_candidate(device: Device, planner: Callable[[MatmulTask], Plan]) -> MatmulCandidate:
+    index = device.index
+
+    def candidate(a: Any, b: Any, out: Any, task: MatmulTask, stream: int) -> None:
+        _enqueuer(index, planner, task)(a, b, None, out, stream)
+
+    return candidate
+
+
+@functools.lru_cache(maxsize=_REMEMBERED_PLANS)
+def _enqueuer(index: int, planner: Callable[[Any], Plan], task: ConvTask | MatmulTask) -> _Enqueue:
+    """Plans and loads once per task. A refusal is remembered too: a winner may repeat it."""
+    try:
+        _require_aligned_elements(task)
+        plan = planner(task)
+    except Unsupported as refusal:
+        return functools.partial(_refuse, refusal.reason)
+    launcher = _launcher(index)
+    run, workspace_bytes = launcher.load(plan, _cubin_folder()), plan.workspace_bytes
+
+    def enqueue(a: Any, b: Any, bias: Any, out: Any, stream: int) -> None:
+        adapter: Any = adapter_for(out)
+        address = adapter.address
+        addresses = address(a), address(b), 0 if bias is None else address(bias), address(out)
+        # PyTorch's allocator follows streams and graphs, and may hold all of the free memory.
+        if workspace_bytes and (adapter.library == "torch" or not launcher.has_pool):
+            workspace = adapter.allocate(out, workspace_bytes, stream)
+            run((*addresses, address(workspace)), stream)
+        else:
+            run(addresses, stream)
+
+    return enqueue
+
+
+def _refuse(reason: str, *_: object) -> None:
+    raise Unsupported(reason)
+
+
+def _require_aligned_elements(task: ConvTask | MatmulTask) -> None:
+    """A field of a packed record can lie anywhere, and loading it would cost the context."""
+    size = ITEMSIZE[task.dtype]
+    layouts: list[Layout | None] = [task.a, task.b, getattr(task, "bias", None), task.out]
+    for shape, strides, pointer_align in filter(None, layouts):
+        steps = [stride for length, stride in zip(shape, strides, strict=True) if length > 1]
+        if any(step % size for step in (2**pointer_align, *steps)):
+            raise Unsupported(f"a GPU reads {task.dtype} only at multiples of {size} bytes")
+
+
+def _cubin_folder() -> Path:
+    return resolve().cache_folder / "kernels" / "cuda"
