@@ -10,9 +10,14 @@ from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 MAX_CONFIGURATIONS = 2**24
 
 Config = dict[str, Any]
+Positions = NDArray[np.integer]
+Column = tuple[Sequence[Any], Positions]  # an axis's values, and which each configuration has
 
 
 class Space:
@@ -58,6 +63,18 @@ class Space:
             return range(self._size)
         return array("i", (position for position, _ in self._walk()))
 
+    def _position_array(self) -> Positions:
+        return np.arange(self._size) if self._where is None else np.array(self._positions, int)
+
+    def _columns(self, positions: Positions) -> dict[str, Column]:
+        columns: dict[str, Column] = {}
+        step = self._size
+        for name, values in self._axes.items():
+            step //= len(values)
+            levels = positions // step % len(values)
+            columns[name] = values, levels.astype(np.min_scalar_type(len(values)))
+        return columns
+
     def _walk(self) -> Iterator[tuple[int, Config]]:
         names, where, found = tuple(self._axes), self._where, False
         for position, values in enumerate(itertools.product(*self._axes.values())):
@@ -88,7 +105,7 @@ class Space:
     @functools.cached_property
     def _levels(self) -> dict[str, dict[str, int]]:
         return {
-            name: {_value_label(value): level for level, value in enumerate(values)}
+            name: {value_label(value): level for level, value in enumerate(values)}
             for name, values in self._axes.items()
         }
 
@@ -116,6 +133,20 @@ class _ListedSpace(Space):
     def __repr__(self) -> str:
         return f"Space.of(<{self._size} configurations>)"
 
+    def _columns(self, positions: Positions) -> dict[str, Column]:
+        return {name: (values, all_[positions]) for name, (values, all_) in self._table.items()}
+
+    @functools.cached_property
+    def _table(self) -> dict[str, Column]:
+        table: dict[str, Column] = {}
+        for name in dict.fromkeys(itertools.chain.from_iterable(self._configs)):
+            values = [config.get(name) for config in self._configs]
+            labels = [value if type(value) is int else value_label(value) for value in values]
+            distinct = dict(zip(labels, values, strict=True))
+            levels = {label: level for level, label in enumerate(distinct)}
+            table[name] = list(distinct.values()), np.array([levels[label] for label in labels])
+        return table
+
     def _walk(self) -> Iterator[tuple[int, Config]]:
         return enumerate(map(dict, self._configs))
 
@@ -131,10 +162,10 @@ class _ListedSpace(Space):
 
 def config_label(config: Mapping[str, Any]) -> str:
     """`tile=64,stages=2`: how a configuration appears in its candidate's name."""
-    return ",".join([f"{name}={_value_label(value)}" for name, value in config.items()])
+    return ",".join([f"{name}={value_label(value)}" for name, value in config.items()])
 
 
-def _value_label(value: object) -> str:
+def value_label(value: object) -> str:
     if type(value) is int:
         return str(value)
     if isinstance(value, enum.Enum):
@@ -142,7 +173,7 @@ def _value_label(value: object) -> str:
     if callable(value) and hasattr(value, "__name__"):
         return str(value.__name__)
     if isinstance(value, set | frozenset):  # their order changes with the hash seed
-        return "{" + ", ".join(sorted(map(_value_label, value))) + "}"
+        return "{" + ", ".join(sorted(map(value_label, value))) + "}"
     label = str(value)
     if " at 0x" in label and not isinstance(value, str):
         raise ValueError(f"{label} cannot name a candidate across runs: give its class a __str__")
@@ -174,7 +205,7 @@ def _axis_values(name: str, values: Iterable[Any]) -> tuple[Any, ...]:
     _check_size(len(listed))
     if not listed:
         raise ValueError(f"axis {name!r} has no values")
-    if len(set(map(_value_label, listed))) < len(listed):
+    if len(set(map(value_label, listed))) < len(listed):
         raise ValueError(f"axis {name!r} repeats a value, or has two that print alike")
     return listed
 

@@ -84,11 +84,17 @@ class Contest:
         for tunable in history.standing:  # the next stands in if the winner fails this time
             if self._admit(tunable, rounds) or self._is_cut_short:
                 break
-        self._admit_each(self._plan, rounds)
+        for batch in self._plan.batches(self._seconds_of):
+            self._admit_each(batch, rounds)
+            if self._is_cut_short:
+                return
         if not history.is_finished and self._race.live:
             limit = CLOSE_RATIO * min(map(self._race.seconds, self._race.live))
             close = [t for t in history.standing if (history.trials[t.name].seconds or 0) <= limit]
             self._admit_each(close[:MAX_CLOSE], rounds)
+
+    def _seconds_of(self, name: str) -> float | None:
+        return self._race.best_seen(name) if name in self._entered else None
 
     def _find_reference(self, rounds: Rounds) -> None:
         for tunable in self._plan.references(self._history.standing):
@@ -143,7 +149,8 @@ class Contest:
 
     def _hold_race(self, rounds: Rounds) -> None:
         race, started = self._race, self._stopwatch.now()
-        race.close_entries()
+        found = self._tried.keys() - self._request.spec.members - {*self._history.trials}
+        race.close_entries(found if self._plan.is_searched else ())
         while not self._is_cut_short and race.wants_round(self._stopwatch.now() - started):
             if (times := rounds.next(list(race.live))) is not None:
                 race.add_round(times)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import statistics
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import attrs
@@ -96,12 +96,21 @@ class Race:
             for other, entrant in self._entrants.items():
                 entrant.samples = [self.seconds(other)]
 
-    def close_entries(self) -> None:
-        """Drop the hopeless on their first sample."""
+    def best_seen(self, name: str) -> float:
+        """The shorter of its first two runs, which one hiccup does not spoil."""
+        entrant = self._entrants[name]
+        return min(entrant.samples[0], entrant.first_run)
+
+    def close_entries(self, searched: Collection[str] = ()) -> None:
+        """Drop the hopeless on their first sample, and all but the best of the `searched`."""
         if not self.live:
             return
+        found = [name for name in self.live if name in searched]
+        found.sort(key=lambda name: (self.best_seen(name), self._seniority(name)))
+        dropped = set(found[self._policy.field_width // 2 :])
         limit = HOPELESS_RATIO * min(entrant.samples[0] for entrant in self._entrants.values())
-        self.live = [name for name in self.live if not _is_hopeless(self._entrants[name], limit)]
+        dropped |= {name for name in self.live if _is_hopeless(self._entrants[name], limit)}
+        self.live = [name for name in self.live if name not in dropped] or self.live
 
     def wants_round(self, seconds_spent: float) -> bool:
         policy = self._policy
