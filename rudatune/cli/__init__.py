@@ -1,0 +1,5 @@
+"""The `rudatune` command."""
+
+from rudatune.cli.program import main
+
+__all__ = ["main"]

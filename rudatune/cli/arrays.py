@@ -1,0 +1,155 @@
+"""Arrays of a given layout with made-up values, on any device, and back to the host."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import importlib.util
+import math
+import os
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rudatune.devices.arrays import adapter_for
+
+PAGE = 4096
+_POOL_LENGTH = 262_147  # a prime, so that no row of an operand repeats another
+
+
+def default_library(place: str, dtype: str) -> str:
+    if dtype == "bfloat16" and importlib.util.find_spec("ml_dtypes") is None:
+        if importlib.util.find_spec("torch") is None:
+            raise ValueError("bfloat16 needs ml_dtypes or PyTorch: pip install ml_dtypes")
+        return "torch"
+    return "numpy" if place == "cpu" else "numba"
+
+
+def dense_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
+    return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def storage_dtype(name: str) -> np.dtype[Any]:
+    """The NumPy dtype of that name; for bfloat16, one that holds its bits."""
+    try:
+        dtype = np.dtype("uint16" if name == "bfloat16" else name)
+    except (TypeError, ValueError, SyntaxError):
+        dtype = np.dtype(object)
+    if dtype.kind not in "biufc":
+        raise ValueError(f"cannot make up an array of dtype {name!r:.60}")
+    return dtype
+
+
+def host_bytes(size: int, dtype: str, seed: int) -> NDArray[np.uint8]:
+    """At least `size` bytes from the start of a page, full of values of `dtype`."""
+    if size > _memory_bytes():
+        raise MemoryError(f"an array of {size / 2**30:,.1f} GiB does not fit in this machine")
+    pool = np.roll(_pool(dtype), 7919 * seed).view(np.uint8)
+    size += -size % 16 + 16
+    padded = np.empty(size + PAGE, np.uint8)
+    data = padded[-padded.ctypes.data % PAGE :][:size]
+    for start in range(0, size, pool.size):
+        data[start : start + pool.size] = pool[: size - start]
+    return data
+
+
+def upload(data: NDArray[np.uint8], library: str, place: str) -> Any:
+    """`data` as that library's array of bytes."""
+    if library == "numpy":
+        return data
+    if library == "torch":
+        return _library("torch").from_numpy(data).to(place)
+    index = int(place.partition(":")[2] or 0)
+    if library == "cupy":
+        cupy = _library("cupy")
+        with cupy.cuda.Device(index):
+            return cupy.asarray(data)
+    from numba import cuda
+
+    with cuda.gpus[index]:
+        return cuda.to_device(data)
+
+
+def view(
+    buffer: Any, dtype: str, shape: tuple[int, ...], strides: tuple[int, ...], offset: int
+) -> Any:
+    """An array in what `upload` returned. `strides` and `offset` are in bytes."""
+    adapter = adapter_for(buffer)
+    assert adapter is not None
+    if adapter.library == "torch":
+        typed = buffer.view(getattr(_library("torch"), dtype))
+        size = typed.element_size()
+        return typed.as_strided(shape, [stride // size for stride in strides], offset // size)
+    kind = np.dtype(_library("ml_dtypes").bfloat16 if dtype == "bfloat16" else dtype)
+    if adapter.library == "numpy":
+        return np.ndarray(shape, kind, buffer, offset, strides)
+    if adapter.library == "cupy":
+        return _library("cupy").ndarray(shape, kind, buffer.data + offset, strides)
+    from numba.cuda.cudadrv.devicearray import DeviceNDArray
+
+    return DeviceNDArray(shape, strides, kind, gpu_data=buffer.gpu_data.view(offset))
+
+
+def made_up(
+    library: str,
+    place: str,
+    dtype: str,
+    layout: tuple[tuple[int, ...], tuple[int, ...], int],
+    seed: int,
+) -> Any:
+    """An array with this shape, these strides, and this exponent of its address's alignment."""
+    shape, strides, pointer_align = layout
+    itemsize = storage_dtype(dtype).itemsize
+    low, high = reach(shape, strides, itemsize)
+    offset = -low + low % 64 + (0 if pointer_align >= 4 else 1 << pointer_align)
+    data = host_bytes(offset + high + itemsize, dtype, seed)
+    if shift := offset % itemsize:  # the values must start where the elements do
+        data[shift:] = data[:-shift]
+    return view(upload(data, library, place), dtype, shape, strides, offset)
+
+
+def reach(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> tuple[int, int]:
+    """Where an array's bytes begin and end, relative to its first element."""
+    steps = [stride * max(length - 1, 0) for length, stride in zip(shape, strides, strict=True)]
+    return sum(min(step, 0) for step in steps), sum(max(step, 0) for step in steps) + itemsize
+
+
+def to_host(array: Any) -> NDArray[Any]:
+    """The values of a float array of any library, in float32 or wider."""
+    adapter = adapter_for(array)
+    assert adapter is not None
+    name, strides = adapter.dtype_name(array), adapter.strides(array)
+    low, high = reach(tuple(array.shape), strides, adapter.itemsize(array))
+    data = adapter.memory(array, None).read(adapter.address(array) + low, high - low)
+    values: NDArray[Any] = np.ndarray(tuple(array.shape), storage_dtype(name), data, -low, strides)
+    if name == "bfloat16":
+        return (values.astype(np.uint32) << 16).view(np.float32)
+    return values.astype(np.promote_types(values.dtype, np.float32))
+
+
+@functools.cache
+def _pool(dtype: str) -> NDArray[Any]:
+    """Drawn once and then copied, which is many times quicker than drawing for each array."""
+    generator, kind = np.random.default_rng(0), storage_dtype(dtype)
+    values = generator.uniform(-1, 1, _POOL_LENGTH)
+    if dtype == "bfloat16":
+        return (values.astype(np.float32).view(np.uint32) >> 16).astype(kind)
+    if kind.kind == "c":
+        return (values + 1j * values[::-1]).astype(kind)
+    # Integers may be indices, so they are 0 or 1.
+    return (values if kind.kind == "f" else values > 0).astype(kind)
+
+
+def _memory_bytes() -> float:
+    try:
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    except (AttributeError, ValueError, OSError):
+        return math.inf
+
+
+def _library(name: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise ValueError(f"these arrays need {name}, which cannot be imported: {error}") from None

@@ -1,0 +1,1 @@
+"""Timing tuned calls beside a peer's, in one run."""

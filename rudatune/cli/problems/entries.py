@@ -1,0 +1,37 @@
+"""A problem as a list gives it, before the command line has had its say."""
+
+from __future__ import annotations
+
+import attrs
+
+from rudatune.kernels.tasks import ConvProblem, DType
+from rudatune.ops.dispatch import Operation
+
+
+@attrs.frozen(kw_only=True)
+class GemmProblem:
+    """`C[m, n] = op(A)[m, k] op(B)[k, n]` on column-major matrices, as cuBLAS has it."""
+
+    m: int
+    n: int
+    k: int
+    trans_a: bool = False
+    trans_b: bool = False
+    batch: int | None = None
+    leading: tuple[int, int, int] | None = None  # of A, B and C, in elements
+
+
+@attrs.frozen(kw_only=True)
+class Entry:
+    name: str
+    problem: ConvProblem | GemmProblem
+    operations: tuple[Operation, ...] = ()  # none named means every one that fits
+    dtype: DType | None = None
+    tf32: bool = False
+
+
+class BadLine(ValueError):
+    """What is wrong with one line of a file."""
+
+    def __init__(self, line: int, reason: object) -> None:
+        super().__init__(f"line {line}: {reason}")

@@ -1,0 +1,90 @@
+"""All that the commands print. No text is ever read as markup or as a control code."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import logging
+import re
+import sys
+from collections.abc import Callable, Iterator, Sequence
+
+from rich.cells import cell_len
+
+from rudatune.decision import printable
+
+_LONGEST_MESSAGE = 2000
+_CREDENTIALS = re.compile(r"(?<=://)\S*@|(?<=password=)\S+")
+
+
+def say(text: str = "") -> None:
+    print(printable(text))
+
+
+def note(message: str) -> None:
+    """One line on the standard error."""
+    line = " ".join(part.strip() for part in message[:_LONGEST_MESSAGE].splitlines())
+    print(printable(f"rudatune: {_CREDENTIALS.sub('***', line)}"), file=sys.stderr)
+
+
+def complain(message: str) -> None:
+    note(f"error: {message}")
+
+
+def print_json(document: object) -> None:
+    print(json.dumps(document, indent=2))
+
+
+def print_table(header: Sequence[str], rows: Sequence[Sequence[str]], align: str) -> None:
+    """`align` has "<" or ">" for each column. A row is one line, never cut or wrapped."""
+    lines = [[printable(cell) for cell in row] for row in [header, *rows]]
+    widths = [min(80, max(map(cell_len, column))) for column in zip(*lines, strict=True)]
+    for line in lines:
+        cells = []
+        for cell, width, side in zip(line, widths, align, strict=True):
+            gap = " " * (width - cell_len(cell))
+            cells.append(cell + gap if side == "<" else gap + cell)
+        print("  ".join(cells).rstrip())
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+@contextlib.contextmanager
+def progress(verb: str, total: int) -> Iterator[Callable[[str], None]]:
+    """Yields a function to call with each finished item's name. A log gets a line per item."""
+    if not sys.stderr.isatty():
+        numbers = iter(range(1, total + 1))
+        yield lambda name: print(printable(f"[{next(numbers)}/{total}] {name}"), file=sys.stderr)
+        return
+    from rich import progress as bars
+    from rich.console import Console
+
+    columns = (
+        bars.TextColumn(verb),
+        bars.BarColumn(),
+        bars.MofNCompleteColumn(),
+        bars.TimeElapsedColumn(),
+        bars.TextColumn("{task.description}", markup=False),
+    )
+    # Drawn between items only: a thread that redraws would disturb the timings.
+    console = Console(stderr=True, markup=False, emoji=False, highlight=False)
+    with bars.Progress(*columns, console=console, auto_refresh=False, transient=True) as bar:
+        task = bar.add_task("", total=total)
+        yield lambda name: bar.update(task, advance=1, description=printable(name), refresh=True)
+
+
+class _WarningPrinter(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        note(f"warning: {record.getMessage()}")
+
+
+@contextlib.contextmanager
+def showing_warnings() -> Iterator[None]:
+    log, handler = logging.getLogger("rudatune"), _WarningPrinter(logging.WARNING)
+    log.addHandler(handler)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
