@@ -200,6 +200,11 @@ def resolve(own: Mapping[str, Any] = {}, call: Mapping[str, Any] = {}) -> Settin
     return Settings(**{**own, **environment, **above})
 
 
+def configured() -> dict[str, Any]:
+    """What `configure` has set."""
+    return dict(_configured)
+
+
 def on_change(listener: Callable[[], None]) -> None:
     """Call `listener` whenever `configure` sets or restores something."""
     _listeners.append(listener)

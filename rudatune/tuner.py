@@ -199,7 +199,8 @@ class LocalTuner:
     def clear(self, *, device: Device | str | None = None, key: object = _EVERY) -> None:
         """Forget this version's results, stored ones too: all, or one device's, or one key's."""
         settings = resolve(self._settings)
-        hardware = device and get_device(device)._backend.hardware(settings.thread_count)
+        backend = None if device is None else get_device(device)._backend
+        hardware = backend and backend.hardware(settings.thread_count)
         key_text = None if key is _EVERY else encode_key(key)
         for results in self._resolver.all_results(settings):
             for address in results.addresses(self._name, self._version):

@@ -1,4 +1,9 @@
+import logging
 import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -13,6 +18,8 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+ROOT = Path(__file__).parents[1]
 
 
 @pytest.fixture(scope="session")
@@ -40,3 +47,57 @@ def cache_dir(tmp_path_factory, monkeypatch):
 def warm_kernels(cache_dir, compiled_kernels):
     """For tests that run the operations: no stored decisions, but no compiling twice."""
     (cache_dir / "kernels").symlink_to(compiled_kernels)
+
+
+@pytest.fixture
+def warned(caplog):
+    """`warned()` lists the warnings that the `rudatune` logger has had."""
+    return lambda: [
+        record.getMessage()
+        for record in caplog.records
+        if record.name == "rudatune" and record.levelno >= logging.WARNING
+    ]
+
+
+class Scripts:
+    """Runs source text as a script, in a process of its own."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.started = []
+
+    def start(self, source, *arguments, env=None):
+        path = self.folder / "script.py"
+        text = textwrap.dedent(source)
+        if not path.exists() or path.read_text() != text:
+            path.write_text(text)
+        search_path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)]))
+        process = subprocess.Popen(
+            [sys.executable, "-B", path, *map(str, arguments)],
+            cwd=self.folder,
+            env=os.environ | {"PYTHONPATH": search_path} | (env or {}),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        self.started.append(process)
+        return process
+
+    def finish(self, process):
+        """What it printed. It must end well."""
+        out, errors = process.communicate(timeout=300)
+        assert process.returncode == 0, out + errors
+        return out.strip()
+
+    def run(self, source, *arguments, env=None):
+        return self.finish(self.start(source, *arguments, env=env))
+
+
+@pytest.fixture
+def scripts(tmp_path):
+    runner = Scripts(tmp_path)
+    yield runner
+    for process in runner.started:
+        with process:
+            process.kill()

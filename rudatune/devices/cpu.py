@@ -16,7 +16,7 @@ from rudatune.devices.device import Device, Stopwatch
 from rudatune.devices.toolchain import installed_versions
 from rudatune.settings import usable_cores
 
-_ASSUMED_CACHE_BYTES = 32 << 20
+ASSUMED_CACHE_BYTES = 32 << 20
 
 
 class CpuBackend:
@@ -94,4 +94,4 @@ def _last_level_cache_bytes() -> int:
     for path in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size"):
         with contextlib.suppress(OSError, ValueError):
             sizes.append(int(path.read_text().strip().removesuffix("K")) << 10)
-    return max(sizes, default=_ASSUMED_CACHE_BYTES)
+    return max(sizes, default=ASSUMED_CACHE_BYTES)

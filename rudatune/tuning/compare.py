@@ -31,7 +31,7 @@ _SMALLEST_STEP = {"float16": 2.0**-24, "float32": 2.0**-149}
 _CHUNK = 1 << 15
 
 
-@attrs.frozen(eq=False, slots=False)
+@attrs.frozen(eq=False)
 class ArrayValue:
     library: str
     dtype_name: str

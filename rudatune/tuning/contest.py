@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Iterable
 
 from rudatune.decision import Trial
+from rudatune.devices.cpu import ASSUMED_CACHE_BYTES
 from rudatune.devices.device import Stopwatch
 from rudatune.errors import TuningError
 from rudatune.store.record import Record
@@ -14,9 +16,13 @@ from rudatune.tuning.check import Checker
 from rudatune.tuning.claim import Claim
 from rudatune.tuning.copies import Inputs, TrialCopies
 from rudatune.tuning.history import History
+from rudatune.tuning.isolation import Isolation
 from rudatune.tuning.plan import Plan
+from rudatune.tuning.preparer import Preparer
+from rudatune.tuning.progress import Progress
 from rudatune.tuning.race import PRESETS, Race
 from rudatune.tuning.request import Request
+from rudatune.tuning.rotation import Rotation
 from rudatune.tuning.rounds import Rounds
 from rudatune.tuning.runner import FIRST_RUN_PATIENCE_SECONDS, Fault, Runner
 
@@ -46,14 +52,18 @@ class Contest:
         report: Callable[[Trial], None],
     ) -> None:
         self._request, self._history, self._plan, self._report = request, history, plan, report
-        self._stopwatch = stopwatch
+        self._stopwatch, self._claim = stopwatch, claim
         self._started = stopwatch.now()
         with claim.turn.calling(FIRST_RUN_PATIENCE_SECONDS):
             inputs = trial_inputs(request)
         self._copies = TrialCopies(inputs, request.spec.read_only, request.stream)
         self._runner = Runner(stopwatch, claim, request.spec.reset)
         self._checker = Checker(request, self._runner, self._copies)
+        self._timed_copies = timed_copies(request, self._copies)
+        self._isolation = Isolation(request, inputs, claim.beat)
         self._race = Race(PRESETS[request.settings.preset])
+        self._progress = Progress(request, stopwatch.now, len(plan) + bool(history.standing))
+        self._preparer = Preparer(request, self._runner)
 
         self._tried: dict[str, AnyTunable] = {}
         self._first_runs: dict[str, float] = {}  # of those that passed the check
@@ -67,7 +77,8 @@ class Contest:
         """Raises `TuningError` if no candidate works, `LostDevice` or `MemoryError`."""
         rounds = Rounds(self._stopwatch, self._sample)
         try:
-            self._admit_all(rounds)
+            with contextlib.closing(self._preparer), contextlib.closing(self._isolation):
+                self._admit_all(rounds)
             self._hold_race(rounds)
         except LostDevice:
             raise  # a reset could only fail, and hide the cause
@@ -78,13 +89,18 @@ class Contest:
         return self._record()
 
     def _admit_all(self, rounds: Rounds) -> None:
-        history = self._history
+        history, plan = self._history, self._plan
+        unnamed = len(plan) - len(plan.listed)
+        self._preparer.expect([*history.standing[:1], *plan.listed], unnamed)
         if self._request.spec.checked:
             self._find_reference(rounds)
         for tunable in history.standing:  # the next stands in if the winner fails this time
             if self._admit(tunable, rounds) or self._is_cut_short:
                 break
-        for batch in self._plan.batches(self._seconds_of):
+        for batch in plan.batches(self._seconds_of):
+            if batch is not plan.listed:
+                unnamed -= len(batch)
+                self._preparer.expect(batch, unnamed)
             self._admit_each(batch, rounds)
             if self._is_cut_short:
                 return
@@ -130,21 +146,35 @@ class Contest:
         return name in self._entered
 
     def _check(self, tunable: AnyTunable) -> bool:
+        fault = self._preparer.ensure(tunable, self._note_prepared)
         self._tried[tunable.name] = tunable
-        try:
-            self._first_runs[tunable.name] = self._checker.run(tunable)
-        except Fault as fault:
+        if fault is not None:
             self._disqualify(tunable.name, fault)
+            return False
+        try:
+            if self._request.settings.isolate:
+                self._isolation.vet(tunable)
+            self._first_runs[tunable.name] = self._checker.run(tunable)
+        except Fault as verdict:
+            self._disqualify(tunable.name, verdict)
+        self._progress.note(tried=len(self._tried))
         return tunable.name in self._first_runs
+
+    def _note_prepared(self, count: int) -> bool:
+        """Returns whether to prepare more."""
+        self._claim.beat()
+        self._progress.note(tried=len(self._tried), prepared=count)
+        budget = self._request.settings.budget
+        return budget is None or self._stopwatch.now() - self._started < budget
 
     def _sample(self, name: str) -> float | None:
         if self._is_out_of_budget():
             return None
         try:
-            return self._runner.sample(self._tried[name], self._copies)
+            return self._runner.sample(self._tried[name], self._timed_copies)
         except Fault as fault:
             self._disqualify(name, fault)
-        self._copies.fresh()
+        self._timed_copies.fresh()
         return None
 
     def _hold_race(self, rounds: Rounds) -> None:
@@ -154,6 +184,7 @@ class Contest:
         while not self._is_cut_short and race.wants_round(self._stopwatch.now() - started):
             if (times := rounds.next(list(race.live))) is not None:
                 race.add_round(times)
+            self._progress.note(tried=len(self._tried), racing=len(race.live))
 
     def _is_out_of_budget(self) -> bool:
         """Asked before each call. An answer of yes ends the tuning."""
@@ -212,6 +243,14 @@ class Contest:
             covered=request.sources.members.keys() - uncovered,
             finished=not (self._is_cut_short or self._short_of_memory),
         )
+
+
+def timed_copies(request: Request, copies: TrialCopies) -> TrialCopies | Rotation:
+    """A GPU's stopwatch empties its cache itself."""
+    if not request.settings.cold_cache or request.device.kind != "cpu":
+        return copies
+    cache_bytes = request.device.properties.get("last_level_cache_bytes", ASSUMED_CACHE_BYTES)
+    return Rotation(copies, cache_bytes, request.stream)
 
 
 def trial_inputs(request: Request) -> Inputs:

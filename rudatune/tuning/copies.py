@@ -98,9 +98,11 @@ class TrialCopies:
                     self._paths.setdefault(id(value), path)
                     if position not in shared:
                         private.add(id(value))
+        groups = list(overlapping(list(spans.values())))
+        self.input_bytes = sum(max(span.high for span in group) - group[0].low for group in groups)
         self.blocks = [
             Block(group, stream)
-            for group in _overlapping(list(spans.values()))
+            for group in groups
             if any(id(span.array) in private for span in group)
         ]
         self._views: dict[int, Any] = {}
@@ -160,7 +162,7 @@ def _needs_deep_copy(value: Any) -> bool:
     return isinstance(value, generators) or type(value) is random.Random
 
 
-def _overlapping(spans: list[Span]) -> Iterator[list[Span]]:
+def overlapping(spans: list[Span]) -> Iterator[list[Span]]:
     """Groups of spans that touch the same bytes, each sorted by address."""
 
     def place(span: Span) -> str:

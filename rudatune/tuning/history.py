@@ -10,7 +10,9 @@ from rudatune.store.record import Record
 from rudatune.tunable import AnyTunable
 from rudatune.tuning.request import Request
 
+# How the reasons begin for candidates that must never run in the caller's process.
 LOST_THE_DEVICE = "lost the device"
+IN_ISOLATION = "its isolated run"
 
 
 class History:

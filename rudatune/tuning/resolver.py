@@ -18,7 +18,7 @@ from rudatune.store.record import Address, Record
 from rudatune.tuning.catalog import guesses
 from rudatune.tuning.claim import STALL_SECONDS, Claim
 from rudatune.tuning.contest import Contest, LostDevice
-from rudatune.tuning.history import History
+from rudatune.tuning.history import IN_ISOLATION, LOST_THE_DEVICE, History
 from rudatune.tuning.key_watch import KeyWatch
 from rudatune.tuning.plan import Plan
 from rudatune.tuning.request import Request
@@ -83,7 +83,8 @@ class Resolver:
                 untuned_choices(request, stale.record if stale else None), mode == "frozen"
             )
         names = [*known.record.ranking, known.record.reference, request.spec.reference.name]
-        return Answer(tuple(dict.fromkeys(names)))
+        unsafe = _unsafe_names(known.record) - {known.winner_in(request)}
+        return Answer(tuple(name for name in dict.fromkeys(names) if name not in unsafe))
 
     def find(self, request: Request, *, reload: bool = True) -> Known | None:
         """The result that a call in this mode would follow. Runs nothing."""
@@ -249,6 +250,10 @@ def untuned_choices(request: Request, record: Record | None) -> tuple[str, ...]:
     chosen = itertools.islice(guesses(request.spec, request.key), MAX_UNTUNED_CHOICES)
     names = [tunable.name for tunable in chosen if tunable.name not in broken]
     return tuple(dict.fromkeys([*names, request.spec.reference.name]))
+
+
+def _unsafe_names(record: Record) -> set[str]:
+    return {t.name for t in record.trials if t.reason.startswith((LOST_THE_DEVICE, IN_ISOLATION))}
 
 
 def _blank_record(request: Request) -> Record:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import gc
+import operator
 import statistics
 import time
 from collections.abc import Callable
@@ -16,6 +17,7 @@ from rudatune.tunable import AnyTunable, function_of
 from rudatune.tuning.claim import Claim
 from rudatune.tuning.copies import Inputs, TrialCopies
 from rudatune.tuning.history import LOST_THE_DEVICE
+from rudatune.tuning.rotation import Rotation
 
 T = TypeVar("T")
 
@@ -62,6 +64,14 @@ class Runner:
         self._calls: dict[str, int] = {}  # per sample
         self._longest: dict[str, float] = {}  # on the wall clock
 
+    def prepare(self, job: Callable[[], object]) -> Fault | None:
+        try:
+            with self._claim.turn.calling(FIRST_RUN_PATIENCE_SECONDS):
+                self._twice_if_short_of_memory(lambda: self._guard(operator.call, job))
+        except Fault as fault:  # made anew, since its traceback would keep the inputs alive
+            return Fault(fault.status, fault.reason, passing=fault.passing)
+        return None
+
     def first_run(
         self, tunable: AnyTunable, copies: TrialCopies, before: Callable[[], None]
     ) -> tuple[Any, Inputs, float]:
@@ -89,7 +99,7 @@ class Runner:
         copies.note_writes()
         return outcome
 
-    def sample(self, tunable: AnyTunable, copies: TrialCopies) -> float:
+    def sample(self, tunable: AnyTunable, copies: TrialCopies | Rotation) -> float:
         """The time of one call. A sample during which another tuning ran is taken again."""
         turn = self._claim.turn
         for _ in range(_MAX_RETAKES):
@@ -105,7 +115,7 @@ class Runner:
                 break
         return seconds
 
-    def _time_calls(self, tunable: AnyTunable, copies: TrialCopies) -> float:
+    def _time_calls(self, tunable: AnyTunable, copies: TrialCopies | Rotation) -> float:
         """Short calls are repeated, but timed one by one, so that each starts from a reset."""
         fn, times = function_of(tunable), list[float]()
         call = None

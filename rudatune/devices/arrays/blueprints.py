@@ -1,0 +1,94 @@
+"""All of an array but its memory, so that another process can build one like it."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+import attrs
+import numpy as np
+
+from rudatune.devices.arrays import adapter_for
+
+
+@attrs.frozen(kw_only=True)
+class Blueprint:
+    library: str
+    place: str
+    kind: type
+    dtype: Any
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in bytes
+    flag: bool  # NumPy: it is writable. PyTorch: it needs gradients.
+
+    def allocate(self, size: int) -> Any:
+        """`size` bytes of this library on this device, which becomes the library's current one."""
+        if self.library == "numpy":
+            return np.empty(size, np.uint8)
+        index = int(self.place.partition(":")[2] or 0)
+        if self.library == "torch":
+            torch = importlib.import_module("torch")
+            if self.place != "cpu":
+                torch.cuda.set_device(index)
+            return torch.empty(size, dtype=torch.uint8, device=self.place)
+        if self.library == "cupy":
+            cupy = importlib.import_module("cupy")
+            cupy.cuda.Device(index).use()
+            return cupy.empty(size, "uint8")
+        cuda = importlib.import_module("numba.cuda")
+        cuda.select_device(index)
+        if not issubclass(self.kind, np.ndarray):
+            return cuda.device_array(size, np.uint8)
+        make = cuda.managed_array if "Managed" in self.kind.__name__ else cuda.mapped_array
+        return make(size, np.uint8)
+
+    def build(self, buffer: Any, offset: int) -> Any:
+        """The array whose first element is `buffer[offset]`."""
+        if self.library == "torch":
+            tensor = importlib.import_module("torch").empty(0, dtype=self.dtype, device=self.place)
+            size = tensor.element_size()
+            strides = [stride // size for stride in self.strides]
+            tensor.set_(buffer.untyped_storage(), offset // size, self.shape, strides)
+            return tensor.requires_grad_(self.flag)
+        if self.library == "cupy":
+            return self.kind(self.shape, self.dtype, buffer.data + offset, self.strides)
+        if not issubclass(self.kind, np.ndarray):
+            return self.kind(self.shape, self.strides, self.dtype, 0, buffer.gpu_data.view(offset))
+        memory = np.asarray(buffer)
+        array: Any = np.ndarray(self.shape, self.dtype, memory.data, offset, self.strides)
+        array = array.view(np.ndarray if self.kind is np.memmap else self.kind)
+        array.flags.writeable = self.flag
+        if self.library == "numba":
+            array.device_setup(buffer.gpu_data.view(offset), stream=0)
+        return array
+
+
+def blueprint_of(array: Any) -> Blueprint:
+    adapter = adapter_for(array)
+    assert adapter is not None
+    if isinstance(array, np.ndarray):
+        flag = array.__array_interface__["data"][1] is False
+    else:
+        flag = getattr(array, "requires_grad", False) and array.is_leaf
+    return Blueprint(
+        library=adapter.library,
+        place=adapter.place(array),
+        kind=type(array),
+        dtype=array.dtype,
+        shape=tuple(array.shape),
+        strides=adapter.strides(array),
+        flag=flag,
+    )
+
+
+def default_stream_like(module: str) -> Any:
+    """The default stream, as an object of the library that `module` is part of, or as a handle."""
+    if module.startswith("numba"):
+        return importlib.import_module("numba.cuda").default_stream()
+    if module.startswith("torch"):
+        return importlib.import_module("torch").cuda.default_stream()
+    if module.startswith("cupy"):
+        return importlib.import_module("cupy").cuda.Stream.null
+    if module.startswith("cuda.core"):
+        return importlib.import_module("cuda.core").Device().default_stream
+    return 0
