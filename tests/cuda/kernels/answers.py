@@ -1,4 +1,4 @@
-"""Float64 answers in NumPy, from the definitions, and the bound that results are held to."""
+"""Problems, their float64 answers from the definitions, and the bound that results are held to."""
 
 import itertools
 
@@ -33,6 +33,32 @@ def problem(size, channels, kernel, stride=1, padding=0, dilation=1, groups=1, b
         dilation=per_axis(dilation),
         groups=groups,
     )
+
+
+SCENARIOS = {
+    "ragged tiles": problem((7, 6), (72, 72), 3, padding=1),
+    "stride 2 on 7": problem((7, 7), (8, 8), 3, stride=2),
+    "stride 2 on 8": problem((8, 8), (8, 8), 3, stride=2),
+    "stride over kernel": problem((7, 8), (8, 8), (1, 2), stride=3),
+    "mixed strides": problem((9, 11), (8, 16), 3, (2, 3), ((1, 0), (2, 3)), dilation=(3, 2)),
+    "common factor": problem((9, 10), (8, 8), (3, 2), (2, 3), (2, 1), dilation=(2, 3)),
+    "dilated, uneven": problem((6, 7), (16, 8), (2, 3), 1, ((0, 2), (3, 1)), dilation=(3, 2)),
+    "kernel over input": problem((2, 3), (8, 8), 4, padding=((1, 3), (2, 2))),
+    "padding over kernel": problem((3, 3), (8, 8), 1, padding=2),
+    "stem": problem((9, 9), (3, 10), 5, stride=2, padding=2),
+    "one axis": problem((37,), (8, 24), 4, padding=((2, 1),), dilation=2),
+    "one axis, strided": problem((37,), (8, 8), 5, stride=3, padding=2),
+    "two groups": problem((6, 5), (12, 20), 3, stride=2, padding=1, groups=2),
+    "two wide groups": problem((3, 4), (128, 128), (1, 2), groups=2),
+    "depthwise": problem((6, 7), (3, 3), 3, stride=2, padding=1, groups=3),
+    "multiplier": problem((6, 7), (2, 6), 3, stride=2, padding=1, groups=2),
+}
+VOLUMES = {
+    "plain": problem((4, 5, 6), (8, 16), (2, 3, 2), 1, ((1, 0), (1, 1), (0, 2)), (2, 1, 3)),
+    "strided": problem(
+        (5, 4, 7), (8, 8), (3, 2, 2), (2, 1, 3), ((1, 1), (0, 1), (2, 0)), (1, 2, 1)
+    ),
+}
 
 
 def operand_shapes(conv_pass, conv):

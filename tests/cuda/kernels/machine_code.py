@@ -85,3 +85,7 @@ def global_accesses(loop):
 def divisions(loop):
     """A division is a reciprocal between two conversions, or a call."""
     return count(loop, "MUFU", "I2F", "F2I", "CALL")
+
+
+def moves_16_bytes(opcode):
+    return "128" in opcode.split(".")

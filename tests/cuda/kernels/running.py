@@ -18,9 +18,10 @@ from rudatune.kernels.cuda.gemm.matmul_plans import plan_matmul
 from rudatune.kernels.cuda.launcher import Launcher
 from rudatune.kernels.cuda.skinny import plan_skinny
 from rudatune.kernels.tasks import ConvTask, Layout, MatmulTask
+from rudatune.settings import resolve
 from tests.cuda.kernels.answers import DTYPES, operand_shapes
 
-# Every tile in every precision: `RUDATUNE_TEST_EXHAUSTIVE=1 pytest tests/cuda/kernels`.
+# Every tile in every precision: `RUDATUNE_TEST_EXHAUSTIVE=1 pytest tests/cuda`.
 EXHAUSTIVE = bool(os.environ.get("RUDATUNE_TEST_EXHAUSTIVE"))
 PASSES = ("dgrad", "forward", "wgrad")
 
@@ -81,7 +82,7 @@ def conv_task(conv_pass, conv, precision):
 
 def execute(plan, a, b, bias, out):
     """Fills `out`, and checks that the rest of the memory that it is a view of stays as it was."""
-    run = launcher().load(plan, None)
+    run = launcher().load(plan, resolve().cache_folder / "kernels" / "cuda")
     views = a, b, bias, out
     hosts = [None if view is None else owner(view).ravel("K").view(np.uint8) for view in views]
     copies = [None if host is None else cuda.to_device(host) for host in hosts]

@@ -3,7 +3,15 @@ import pytest
 
 from rudatune.errors import Unsupported
 from rudatune.kernels.cuda.gemm.catalog import TILES
-from tests.cuda.kernels.answers import assert_close, convolve, operand_shapes, problem, random
+from tests.cuda.kernels.answers import (
+    SCENARIOS,
+    VOLUMES,
+    assert_close,
+    convolve,
+    operand_shapes,
+    problem,
+    random,
+)
 from tests.cuda.kernels.running import (
     EXHAUSTIVE,
     PASSES,
@@ -11,37 +19,11 @@ from tests.cuda.kernels.running import (
     plan_for,
     require_arch,
     run_conv,
-    skip_if_too_large,
     variants,
     views_of,
 )
 
 NAMES = ("fallback", *TILES, "depthwise")
-
-SCENARIOS = {
-    "ragged tiles": problem((7, 6), (72, 72), 3, padding=1),
-    "stride 2 on 7": problem((7, 7), (8, 8), 3, stride=2),
-    "stride 2 on 8": problem((8, 8), (8, 8), 3, stride=2),
-    "stride over kernel": problem((7, 8), (8, 8), (1, 2), stride=3),
-    "mixed strides": problem((9, 11), (8, 16), 3, (2, 3), ((1, 0), (2, 3)), dilation=(3, 2)),
-    "common factor": problem((9, 10), (8, 8), (3, 2), (2, 3), (2, 1), dilation=(2, 3)),
-    "dilated, uneven": problem((6, 7), (16, 8), (2, 3), 1, ((0, 2), (3, 1)), dilation=(3, 2)),
-    "kernel over input": problem((2, 3), (8, 8), 4, padding=((1, 3), (2, 2))),
-    "padding over kernel": problem((3, 3), (8, 8), 1, padding=2),
-    "stem": problem((9, 9), (3, 10), 5, stride=2, padding=2),
-    "one axis": problem((37,), (8, 24), 4, padding=((2, 1),), dilation=2),
-    "one axis, strided": problem((37,), (8, 8), 5, stride=3, padding=2),
-    "two groups": problem((6, 5), (12, 20), 3, stride=2, padding=1, groups=2),
-    "two wide groups": problem((3, 4), (128, 128), (1, 2), groups=2),
-    "depthwise": problem((6, 7), (3, 3), 3, stride=2, padding=1, groups=3),
-    "multiplier": problem((6, 7), (2, 6), 3, stride=2, padding=1, groups=2),
-}
-VOLUMES = {
-    "plain": problem((4, 5, 6), (8, 16), (2, 3, 2), 1, ((1, 0), (1, 1), (0, 2)), (2, 1, 3)),
-    "strided": problem(
-        (5, 4, 7), (8, 8), (3, 2, 2), (2, 1, 3), ((1, 1), (0, 1), (2, 0)), (1, 2, 1)
-    ),
-}
 
 
 def usual_precision(name):
@@ -84,16 +66,16 @@ def operands(conv_pass, conv, precision):
     return random(a_shape, precision), random(b_shape, precision, seed=1), bias
 
 
-def check(name, conv_pass, precision, scenarios, choice=None):
+def check(name, conv_pass, precision, scenarios):
     require_arch(name, precision)
     for label, scenario in scenarios.items():
         conv = suited(name, scenario)
         given = operands(conv_pass, conv, precision)
         if may_refuse(name, conv_pass, conv):
             with pytest.raises(Unsupported, match=r"strided dgrad|next group"):
-                run_conv(name, conv_pass, conv, precision, *given, choice=choice)
+                run_conv(name, conv_pass, conv, precision, *given)
             continue
-        got = run_conv(name, conv_pass, conv, precision, *given, choice=choice)
+        got = run_conv(name, conv_pass, conv, precision, *given)
         want = convolve(conv_pass, conv, *given)
         assert_close(got, want, precision, label)
         assert not got[want == 0].any(), f"{label}: a position that no tap reaches is not zero"
@@ -123,27 +105,6 @@ def test_every_candidate_matches_float64_in_its_other_precisions(name, conv_pass
 )
 def test_three_spatial_axes_match_float64(name, conv_pass):
     check(name, conv_pass, usual_precision(name), VOLUMES)
-
-
-def tile_cases():
-    if EXHAUSTIVE:
-        return [(*v, p) for v in variants(NAMES) for p in PASSES if (v[0], p) in CANDIDATES]
-    shapes = {"simple_async_mma": (2, 10), "simple_tma_mma": (1,), "simple_sync_fma": (3,)}
-    return [
-        (name, TILES[name][index], usual_precision(name), "dgrad")
-        for name, indices in shapes.items()
-        for index in indices
-    ]
-
-
-@pytest.mark.parametrize(("name", "choice", "precision", "conv_pass"), tile_cases(), ids=str)
-def test_other_tiles_match_float64(name, choice, precision, conv_pass):
-    wide = problem((12, 11), (136, 72), (2, 1), padding=(1, 0), batch=2)
-    scenarios = some("stem") | {"wide": SCENARIOS["ragged tiles"] if choice is None else wide}
-    try:
-        check(name, conv_pass, precision, scenarios, choice)
-    except Unsupported as error:
-        skip_if_too_large(error)
 
 
 @pytest.mark.parametrize(("name", "conv_pass"), CANDIDATES)

@@ -1,0 +1,103 @@
+"""Every candidate of every operation, through the public functions, against float64.
+
+Each meets each operation in one precision; `RUDATUNE_TEST_EXHAUSTIVE=1` runs it in all of them,
+and on every scenario.
+"""
+
+import itertools
+
+import pytest
+
+from rudatune import ops
+from rudatune.kernels.cuda.gemm.catalog import TILES
+from rudatune.testing import each_candidate
+from tests.cuda.kernels.answers import (
+    DTYPES,
+    SCENARIOS,
+    VOLUMES,
+    assert_close,
+    convolve,
+    operand_shapes,
+    problem,
+    random,
+)
+from tests.cuda.kernels.running import EXHAUSTIVE, PASSES
+from tests.cuda.ops.arrays import arch, conv_operands, nans, run_pass, to_device, to_host
+
+# More than one tile along m or n, more steps than any ring has stages, and ragged edges.
+WIDE = problem((9, 8), (40, 136), (2, 1), padding=(1, 0), batch=2)
+CONV_CASES = [
+    ("dgrad", "float16"),
+    ("dgrad", "float32"),
+    ("forward", "bfloat16"),
+    ("forward", "float64"),
+    ("wgrad", "tf32"),
+]
+MATMUL_CASES = ["float16", "float32"]
+
+
+def methods_that_run(precision):
+    def runs(name):
+        if name.endswith("mma") and precision in ("float32", "float64"):
+            return False
+        needs_ampere = "async" in name or (name.endswith("mma") and precision != "float16")
+        return arch() >= (90 if "tma" in name else 80 if needs_ampere else 75)
+
+    return {"fallback", *filter(runs, TILES)}
+
+
+def check_each(call, want, precision, label):
+    """Returns the names of those that ran."""
+    names = []
+    for name, out in each_candidate(call):
+        got = to_host(out)
+        assert_close(got, want, precision, f"{name} on {label}")
+        assert not got[want == 0].any(), f"{name} on {label}: an empty sum is not zero"
+        names.append(name)
+    return names
+
+
+def check_conv(conv_pass, precision, conv, label):
+    operands = conv_operands(conv_pass, conv, precision)
+    on_device, shape = list(map(to_device, operands)), operand_shapes(conv_pass, conv)[2]
+
+    def call():
+        out = nans(shape, DTYPES[precision])
+        return run_pass(conv_pass, conv, *on_device, out=out, tf32=precision == "tf32")
+
+    return check_each(call, convolve(conv_pass, conv, *operands), precision, label)
+
+
+def methods(names):
+    return {name.partition("[")[0] for name in names}
+
+
+@pytest.mark.parametrize(
+    ("conv_pass", "precision"),
+    list(itertools.product(PASSES, DTYPES)) if EXHAUSTIVE else CONV_CASES,
+)
+def test_every_convolution_candidate_matches_float64(conv_pass, precision):
+    names = check_conv(conv_pass, precision, WIDE, "a wide layer")
+    absent = {"simple_tma_mma"} if conv_pass == "wgrad" else set()
+    assert methods(names) == methods_that_run(precision) - absent
+    if precision == "float16" and arch() == 90:
+        assert len(names) == 1 + sum(map(len, TILES.values()))
+
+    names = check_conv(conv_pass, precision, SCENARIOS["multiplier"], "a strided depthwise layer")
+    assert {"depthwise[strip=2]", "depthwise[strip=4]"} < set(names)
+    for label, conv in (SCENARIOS | VOLUMES).items() if EXHAUSTIVE else ():
+        check_conv(conv_pass, precision, conv, label)
+
+
+@pytest.mark.parametrize("precision", DTYPES if EXHAUSTIVE else MATMUL_CASES)
+def test_every_matmul_candidate_matches_float64(precision):
+    for a_shape, b_shape in [((136, 200), (200, 40)), ((2, 1, 5, 19), (3, 19, 11))]:
+        a, b = random(a_shape, precision), random(b_shape, precision, seed=1)
+        want, on_device = a.astype(float) @ b.astype(float), (to_device(a), to_device(b))
+
+        def call(on_device=on_device, shape=want.shape):
+            out = nans(shape, DTYPES[precision])
+            return ops.matmul(*on_device, out=out, tf32=precision == "tf32")
+
+        names = check_each(call, want, precision, f"{a_shape} @ {b_shape}")
+        assert methods(names) == methods_that_run(precision) | {"skinny"}

@@ -1,0 +1,88 @@
+"""What is asked of PyTorch and CuPy. With no GPU, host arrays take the same route."""
+
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from rudatune import Unsupported, ops
+from rudatune.ops.cuda.cublas import multiply_in_cupy, multiply_in_torch
+from rudatune.testing import each_candidate
+from tests.cuda.kernels.answers import assert_close, random
+
+A, B = random((2, 5, 7), "float32"), random((7, 3), "float32")
+WANT = A.astype(float) @ B.astype(float)
+
+
+def task(dtype="float32", tf32=False):
+    return SimpleNamespace(dtype=dtype, tf32=tf32)
+
+
+@pytest.fixture
+def torch():
+    return pytest.importorskip("torch")
+
+
+def tensors(torch, dtype="float32"):
+    arrays = A, B, np.full(WANT.shape, np.nan)
+    return [torch.from_numpy(array.astype(dtype)) for array in arrays]
+
+
+def test_pytorch_fills_out_and_records_no_graph(torch):
+    a, b, out = tensors(torch)
+    multiply_in_torch(a.requires_grad_(), b, out, task())
+    assert_close(out.numpy(), WANT, "float32")
+    assert out.grad_fn is None
+
+
+def test_strict_float32_is_refused_while_pytorch_would_round_it(torch, request):
+    request.addfinalizer(lambda: setattr(torch.backends.cuda.matmul, "allow_tf32", False))
+    torch.backends.cuda.matmul.allow_tf32 = True
+    a, b, out = tensors(torch)
+    with pytest.raises(Unsupported, match="tf32=False"):
+        multiply_in_torch(a, b, out, task())
+    assert out.isnan().all()
+    multiply_in_torch(a, b, out, task(tf32=True))
+    assert_close(out.numpy(), WANT, "tf32")
+
+
+def test_a_split_sum_of_float16_is_added_in_float32_and_the_flag_is_put_back(torch, monkeypatch):
+    flags, seen = torch.backends.cuda.matmul, []
+
+    def note_the_flag(a, b, out):
+        seen.append(flags.allow_fp16_reduced_precision_reduction)
+
+    monkeypatch.setattr(torch, "matmul", note_the_flag)
+    multiply_in_torch(*tensors(torch, "float16"), task("float16"))
+    assert seen == [False]
+    assert flags.allow_fp16_reduced_precision_reduction
+
+
+def test_cupy_fills_out_unless_it_would_round_or_spoil_a_capture(monkeypatch):
+    stream = SimpleNamespace(is_capturing=lambda: False)
+    cupy = SimpleNamespace(
+        matmul=np.matmul, cuda=SimpleNamespace(get_current_stream=lambda: stream)
+    )
+    monkeypatch.setitem(sys.modules, "cupy", cupy)
+    monkeypatch.delenv("CUPY_TF32", raising=False)
+    out = np.full(WANT.shape, np.nan, np.float32)
+    multiply_in_cupy(A, B, out, task())
+    assert_close(out, WANT, "float32")
+
+    monkeypatch.setenv("CUPY_TF32", "1")
+    with pytest.raises(Unsupported, match="CUPY_TF32"):
+        multiply_in_cupy(A, B, out, task())
+    stream.is_capturing = lambda: True
+    with pytest.raises(Unsupported, match="captured"):
+        multiply_in_cupy(A, B, out, task(tf32=True))
+
+
+def test_on_a_gpu_cublas_and_every_kernel_take_pytorch_tensors(torch):
+    if not torch.cuda.is_available():
+        pytest.skip("cuBLAS needs a real GPU, and PyTorch built for it")
+    a, b = torch.from_numpy(A).cuda(), torch.from_numpy(B).cuda()
+    results = dict(each_candidate(lambda: ops.matmul(a, b)))
+    assert "cublas" in results
+    for name, got in results.items():
+        assert_close(got.cpu().numpy(), WANT, "float32", name)
