@@ -11,4 +11,10 @@ from rudatune.store.protocol import Store
 def open_store(settings: Settings) -> Store:
     if settings.store == "memory":
         return MemoryStore()
-    return FileStore(settings.cache_folder)
+    local = FileStore(settings.cache_folder)
+    if settings.store is None:
+        return local
+    from rudatune.store.redis_server import server_at
+    from rudatune.store.redis_store import RedisStore
+
+    return RedisStore(server_at(settings.store), local)

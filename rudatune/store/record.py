@@ -88,10 +88,10 @@ def to_json(record: Record) -> dict[str, Any]:
 
 def from_json(document: Any) -> Record:
     """The record in a parsed document. Raises `Damaged`."""
-    entries = _field(document, "trials", list)
+    entries = field_of(document, "trials", list)
     trials = tuple(map(_trial_from_json, entries))
-    members = _field(document, "members", dict)
-    ranking = _field(document, "ranking", list)
+    members = field_of(document, "members", dict)
+    ranking = field_of(document, "ranking", list)
     if not all(isinstance(text, str) for text in [*ranking, *members.values()]):
         raise Damaged("'ranking' and 'members' must hold strings")
     try:
@@ -99,19 +99,19 @@ def from_json(document: Any) -> Record:
     except (KeyError, ValueError, RecursionError):
         raise Damaged("'key' is missing or is no key") from None
     tuner, version, set_name, hardware = (
-        _field(document, name, str) for name in ("tuner", "version", "set", "hardware")
+        field_of(document, name, str) for name in ("tuner", "version", "set", "hardware")
     )
     return Record(
         address=Address(tuner, version, set_name, hardware, key),
-        key_text=_field(document, "key_text", str),
-        arch=_field(document, "arch", str),
-        toolchain=_field(document, "toolchain", str),
+        key_text=field_of(document, "key_text", str),
+        arch=field_of(document, "arch", str),
+        toolchain=field_of(document, "toolchain", str),
         ranking=tuple(ranking),
         trials=trials,
-        reference=_field(document, "reference", str),
-        finished=_field(document, "finished", bool),
-        pinned=_field(document, "pinned", bool),
-        sources={e["name"]: _field(e, "source", str) for e in entries if e.get("source")},
+        reference=field_of(document, "reference", str),
+        finished=field_of(document, "finished", bool),
+        pinned=field_of(document, "pinned", bool),
+        sources={e["name"]: field_of(e, "source", str) for e in entries if e.get("source")},
         members=members,
     )
 
@@ -133,7 +133,7 @@ def parse_document(data: bytes) -> dict[str, Any]:
         document = json.loads(data.decode("utf-8-sig"))
     except (ValueError, RecursionError) as error:
         raise Damaged(f"it is not JSON in UTF-8 ({error})") from None
-    version = _field(document, "format", int)
+    version = field_of(document, "format", int)
     if version > FORMAT:
         raise LaterFormat(f"it has format {version}, and this release reads up to {FORMAT}")
     if version < 1:
@@ -142,7 +142,7 @@ def parse_document(data: bytes) -> dict[str, Any]:
 
 
 def _trial_from_json(entry: Any) -> Trial:
-    status = _field(entry, "status", str)
+    status = field_of(entry, "status", str)
     if status not in get_args(Status):
         raise Damaged(f"{status!r} is no status of a trial")
     seconds = None
@@ -150,10 +150,10 @@ def _trial_from_json(entry: Any) -> Trial:
         seconds = entry.get("seconds")
         if type(seconds) not in (int, float) or not 0 <= seconds < math.ldexp(1, 64):
             raise Damaged("an 'ok' trial needs its 'seconds'")
-    return Trial(_field(entry, "name", str), status, seconds, _field(entry, "reason", str))
+    return Trial(field_of(entry, "name", str), status, seconds, field_of(entry, "reason", str))
 
 
-def _field(document: Any, name: str, kind: type) -> Any:
+def field_of(document: Any, name: str, kind: type) -> Any:
     if not isinstance(document, dict):
         raise Damaged(f"expected an object with {name!r}, found {type(document).__name__}")
     if type(document.get(name)) is not kind:

@@ -11,6 +11,7 @@ from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 from rudatune.devices import Device
+from rudatune.tuning.recording import note_build
 
 MAX_BUILDS = 4096
 _MAX_DEPTH = 8
@@ -33,6 +34,7 @@ class Builds:
                 if name in self._built:
                     return self._built[name]
                 built = self._built[name] = build(device, *args)
+                note_build(built, build, args)
         finally:
             self._locks.pop(lock_name, None)
         if len(self._built) > MAX_BUILDS:  # arguments that never repeat must not fill the memory

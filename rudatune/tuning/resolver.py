@@ -21,6 +21,7 @@ from rudatune.tuning.contest import Contest, LostDevice
 from rudatune.tuning.history import IN_ISOLATION, LOST_THE_DEVICE, History
 from rudatune.tuning.key_watch import KeyWatch
 from rudatune.tuning.plan import Plan
+from rudatune.tuning.recording import record_miss
 from rudatune.tuning.request import Request
 from rudatune.tuning.results import Known, Results
 from rudatune.tuning.runner import describe_error, is_out_of_memory
@@ -63,11 +64,13 @@ class Resolver:
     def answer(self, request: Request) -> Answer:
         mode = request.settings.mode
         if mode == "off":
+            record_miss(request)
             return Answer(untuned_choices(request, None))
         results = self._results_for(request)
         is_missed = mode == "frozen" and request.address in results.missed
         known = self.find(request, reload=not is_missed)
         if known is None:
+            record_miss(request)
             if mode == "strict":
                 raise NotTuned(f"{request} is not tuned, and the mode is 'strict'. {_HOW_TO_TUNE}")
             if not is_missed:
