@@ -41,11 +41,11 @@ def storage_dtype(name: str) -> np.dtype[Any]:
     return dtype
 
 
-def host_bytes(size: int, dtype: str, seed: int) -> NDArray[np.uint8]:
-    """At least `size` bytes from the start of a page, full of values of `dtype`."""
+def host_bytes(size: int, dtype: str, seed: int, offset: int) -> NDArray[np.uint8]:
+    """At least `size` bytes from the start of a page, full of values, one of them at `offset`."""
     if size > _memory_bytes():
         raise MemoryError(f"an array of {size / 2**30:,.1f} GiB does not fit in this machine")
-    pool = np.roll(_pool(dtype), 7919 * seed).view(np.uint8)
+    pool = np.roll(_pool(dtype).view(np.uint8), 7919 * 16 * (seed % 1000) + offset % 16)
     size += -size % 16 + 16
     padded = np.empty(size + PAGE, np.uint8)
     data = padded[-padded.ctypes.data % PAGE :][:size]
@@ -103,9 +103,7 @@ def made_up(
     itemsize = storage_dtype(dtype).itemsize
     low, high = reach(shape, strides, itemsize)
     offset = -low + low % 64 + (0 if pointer_align >= 4 else 1 << pointer_align)
-    data = host_bytes(offset + high + itemsize, dtype, seed)
-    if shift := offset % itemsize:  # the values must start where the elements do
-        data[shift:] = data[:-shift]
+    data = host_bytes(offset + high + itemsize, dtype, seed, offset)
     return view(upload(data, library, place), dtype, shape, strides, offset)
 
 

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
 import logging
+import math
 import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -55,8 +57,13 @@ def counted(number: int, noun: str) -> str:
 def progress(verb: str, total: int) -> Iterator[Callable[[str], None]]:
     """Yields a function to call with each finished item's name. A log gets a line per item."""
     if not sys.stderr.isatty():
-        numbers = iter(range(1, total + 1))
-        yield lambda name: print(printable(f"[{next(numbers)}/{total}] {name}"), file=sys.stderr)
+        numbers = itertools.count(1)
+
+        def log_line(name: str) -> None:
+            done = next(numbers)  # a cluster does the list once for each of its models
+            print(printable(f"[{done}/{total * math.ceil(done / total)}] {name}"), file=sys.stderr)
+
+        yield log_line
         return
     from rich import progress as bars
     from rich.console import Console

@@ -8,7 +8,7 @@ from importlib.resources.abc import Traversable
 from pathlib import Path
 from typing import Any
 
-from rudatune.store.atomic_file import write_atomically
+from rudatune.store.output_file import write_output
 from rudatune.store.record import (
     FORMAT,
     MAX_DOCUMENT_BYTES,
@@ -21,8 +21,7 @@ from rudatune.store.record import (
 
 
 def write_export(path: Path, records: Iterable[Record]) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    write_atomically(path, export_text(records).encode())
+    write_output(path, export_text(records).encode())
 
 
 def export_text(records: Iterable[Record]) -> str:

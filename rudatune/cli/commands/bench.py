@@ -13,16 +13,18 @@ examples:
 from __future__ import annotations
 
 import argparse
+import contextlib
 import statistics
+import sys
 from typing import Any
 
 from threadpoolctl import threadpool_limits
 
-from rudatune import DeviceLost, configure, get_device
+from rudatune import DeviceLost, configure
 from rudatune.cli import options
 from rudatune.cli.bench.comparison import LIBRARIES, OWN_CANDIDATES, check_peer, compare
 from rudatune.cli.problems.jobs import Job
-from rudatune.cli.problems.selection import select_jobs
+from rudatune.cli.problems.selection import check_devices, check_sets, select_jobs
 from rudatune.cli.terminal import complain, counted, print_json, print_table, progress, say
 from rudatune.cli.tuning import describe, settings_for
 from rudatune.decision import format_seconds
@@ -51,12 +53,12 @@ def run(args: argparse.Namespace) -> int:
     with configure(**options.settings_of(args), mode="tune", record=None):
         threads = resolve().thread_count
         jobs = select_jobs(args)
-        if args.device:
-            get_device(args.device)
+        check_sets(jobs)
+        check_devices(jobs)
         for job in jobs:
             check_peer(job, args.against)
         rows = []
-        with progress("timing", len(jobs)) as advance:
+        with contextlib.redirect_stdout(sys.stderr), progress("timing", len(jobs)) as advance:
             for job in jobs:
                 rows.append(job.fields() | _measure(job, args))
                 advance(f"{job.name} {job.operation}")

@@ -12,14 +12,16 @@ examples:
 from __future__ import annotations
 
 import argparse
+import contextlib
+import sys
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from rudatune import configure, get_device
+from rudatune import configure
 from rudatune.cli import options
 from rudatune.cli.problems.jobs import Job
-from rudatune.cli.problems.selection import select_jobs
+from rudatune.cli.problems.selection import check_devices, check_sets, select_jobs
 from rudatune.cli.terminal import complain, counted, print_json, print_table, progress, say
 from rudatune.cli.tuning import Outcome, tune_all
 from rudatune.decision import format_seconds
@@ -32,6 +34,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--dry-run", "--list", action="store_true", help="print the problems, and tune nothing"
     )
     parser.add_argument("--force", action="store_true", help="tune afresh what is stored")
+    parser.add_argument(
+        "--ray",
+        nargs="?",
+        const="local",
+        metavar="ADDRESS",
+        help="spread the work over a Ray cluster: HOST:PORT or auto (default: start a local one)",
+    )
     options.add_problem_options(parser)
     options.add_tuning_options(parser)
     options.add_store_options(parser)
@@ -48,7 +57,8 @@ def run(args: argparse.Namespace) -> int:
             return 0
         ended = []
         outcomes = _outcomes(jobs, args)
-        with progress("tuning", len(jobs)) as advance:
+        # What an author's candidates print must not get into the results.
+        with contextlib.redirect_stdout(sys.stderr), progress("tuning", len(jobs)) as advance:
             for position, outcome in outcomes:
                 ended.append((position, outcome))
                 advance(f"{jobs[position].name} {jobs[position].operation}")
@@ -70,9 +80,14 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _outcomes(jobs: Sequence[Job], args: argparse.Namespace) -> Iterator[tuple[int, Outcome]]:
-    if args.device:
-        get_device(args.device)
-    return tune_all(jobs, force=args.force, widen=args.max_trials is not None)
+    how = {"force": args.force, "widen": args.max_trials is not None}
+    check_sets(jobs)
+    if args.ray:
+        from rudatune.cli.fleet.spread import tune_on_ray
+
+        return tune_on_ray(args.ray, jobs, **how)
+    check_devices(jobs)
+    return tune_all(jobs, **how)
 
 
 def _row(job: Job, outcome: Outcome) -> dict[str, Any]:

@@ -8,10 +8,11 @@ from pathlib import Path
 
 from rudatune.cli.problems.csv_list import find_header, read_csv_list
 from rudatune.cli.problems.entries import Entry
+from rudatune.cli.problems.jobs import OperationJob
 from rudatune.cli.problems.json_list import read_json_list
 from rudatune.cli.problems.tunableop import is_tunableop, read_tunableop
-
-MAX_FILE_BYTES = 32 << 20
+from rudatune.cli.recorded.jobs import AuthorJob, read_misses
+from rudatune.store.misses import MAX_FILE_BYTES, holds_misses
 
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -21,7 +22,10 @@ _MARKS = {
 }
 
 
-def read_file(path: Path) -> Sequence[Entry]:
+Listed = Entry | OperationJob | AuthorJob  # a recorded miss is a job already
+
+
+def read_file(path: Path) -> Sequence[Listed]:
     with path.open("rb") as file:
         data = file.read(MAX_FILE_BYTES + 1)
     try:
@@ -30,7 +34,7 @@ def read_file(path: Path) -> Sequence[Entry]:
         raise ValueError(f"{path}: {error}") from None
 
 
-def read_problems(data: bytes) -> Sequence[Entry]:
+def read_problems(data: bytes) -> Sequence[Listed]:
     """Raises `ValueError`, which names the line where there is one to name."""
     if len(data) > MAX_FILE_BYTES:
         raise ValueError(f"it is larger than {MAX_FILE_BYTES >> 20} MB; split it")
@@ -40,6 +44,8 @@ def read_problems(data: bytes) -> Sequence[Entry]:
         raise ValueError("it is empty")
     if "\0" in text:
         raise ValueError("it is not text; save it as CSV or JSON")
+    if holds_misses(text):
+        return read_misses(text)
     if text.lstrip()[0] in "[{":
         try:
             return read_json_list(text)

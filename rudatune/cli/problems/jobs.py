@@ -50,6 +50,10 @@ class Job(Protocol):
     def summary(self) -> str:
         """What it is, for a table."""
 
+    def tuner(self) -> LocalTuner: ...
+
+    def target(self) -> Device: ...
+
     def work(self) -> Work: ...
 
 
@@ -90,8 +94,14 @@ class OperationJob:
                 words.append(letter + _crossed(values[: 1 if len(set(values)) == 1 else None]))
         return " ".join(words + [f"g{problem.groups}"] * (problem.groups > 1))
 
+    def tuner(self) -> LocalTuner:
+        return TUNER
+
+    def target(self) -> Device:
+        return get_device(self.device)
+
     def work(self) -> Work:
-        place = str(get_device(self.device))
+        place = str(self.target())
         library = self.library or default_library(place, self.dtype)
         a, b, bias, out = (
             layout and made_up(library, place, self.dtype, layout, seed)

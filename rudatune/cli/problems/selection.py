@@ -10,10 +10,11 @@ from pathlib import Path
 import attrs
 
 from rudatune.cli.problems.entries import Entry, GemmProblem
-from rudatune.cli.problems.files import read_file
+from rudatune.cli.problems.files import Listed, read_file
 from rudatune.cli.problems.jobs import Job, conv_job, gemm_job
 from rudatune.cli.problems.networks import DEFAULT_BATCH, NETWORKS
 from rudatune.cli.problems.spelling import PASSES
+from rudatune.cli.recorded.jobs import aimed
 from rudatune.cli.terminal import counted, note
 
 
@@ -22,7 +23,12 @@ def select_jobs(args: argparse.Namespace) -> list[Job]:
     listed: list[Job] = []
     for source in args.sources:
         for entry in _entries(source):
-            listed += _jobs_of(entry, args)
+            if isinstance(entry, Entry):
+                listed += _jobs_of(entry, args)
+            elif args.dtype or args.batch:
+                raise ValueError(f"{source} holds recorded misses: drop --dtype and --batch")
+            else:
+                listed.append(aimed(entry, args.device, args.sets))
     if not listed:
         raise ValueError(f"there are no problems in {', '.join(args.sources)}")
     jobs = [job for job in listed if not args.op or job.operation in args.op]
@@ -43,7 +49,25 @@ def select_jobs(args: argparse.Namespace) -> list[Job]:
     return jobs
 
 
-def _entries(source: str) -> Sequence[Entry]:
+def check_sets(jobs: Sequence[Job]) -> None:
+    """Import what --sets names. That no job has its tuner is one error, and not one per job."""
+    errors = []
+    for job in {job.operation: job for job in jobs}.values():
+        try:
+            job.tuner()
+        except ValueError as error:
+            errors.append(error)
+        else:
+            return
+    raise errors[0]
+
+
+def check_devices(jobs: Sequence[Job]) -> None:
+    for job in {job.device: job for job in jobs}.values():
+        job.target()
+
+
+def _entries(source: str) -> Sequence[Listed]:
     path = Path(source)
     network = NETWORKS.get(re.sub("[-_]", "", source.lower()))
     if network and not path.is_file():

@@ -1,0 +1,46 @@
+"""Remove stored decisions, so that they are tuned afresh. Compiled kernels stay.
+
+examples:
+  rudatune clear                 all of them
+  rudatune clear mylib.softmax   one tuner's
+  rudatune clear 3fa81c2e        one, by the id that `rudatune show` prints
+"""
+
+from __future__ import annotations
+
+import argparse
+
+from rudatune.cli import options, stored
+from rudatune.cli.terminal import complain, counted, say
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    which = parser.add_mutually_exclusive_group()
+    which.add_argument(
+        "names", nargs="*", default=[], metavar="WHAT", help="a tuner's whole name, or an id"
+    )
+    which.add_argument("--all", action="store_true", help="the same as naming nothing")
+    parser.add_argument("--dry-run", action="store_true", help="count them, and remove nothing")
+    stored.add_filters(parser)
+    options.add_store_options(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    with stored.opened_store(args) as store:
+        records = stored.filtered(store.records(), args)
+        if args.names:
+            known = {name for r in records for name in (r.address.tuner, stored.id_of(r))}
+            if unknown := [name for name in args.names if name not in known]:
+                complain(f"{unknown[0]} is no stored tuner or id; nothing was removed")
+                return 1
+            records = [r for r in records if {r.address.tuner, stored.id_of(r)} & {*args.names}]
+        if args.dry_run:
+            say(f"Would remove {counted(len(records), 'decision')}.")
+            return 0
+        for record in records:
+            store.remove(record.address)
+        left = sum(store.load(record.address) is not None for record in records)
+    say(f"Removed {counted(len(records) - left, 'decision')}.")
+    if left:
+        complain(f"{counted(left, 'decision')} could not be removed")
+    return int(bool(left))

@@ -1,0 +1,38 @@
+"""Write stored decisions to one file, for `LocalTuner(shipped=...)` or `rudatune import`.
+
+The same decisions always give the same text, so the file can live under version control.
+
+example:
+  rudatune export mylib/tuned.json --tuner mylib.softmax
+"""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from rudatune.cli import options, stored
+from rudatune.cli.terminal import complain, counted, say
+from rudatune.store.export import export_text, write_export
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    target = parser.add_mutually_exclusive_group()
+    target.add_argument("file", nargs="?", metavar="FILE", help="default: the standard output")
+    target.add_argument("--output", "--out", "-o", metavar="FILE", help="the same as FILE")
+    stored.add_filters(parser)
+    options.add_store_options(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    records = [record for record in stored.stored_records(args) if record.winner is not None]
+    if not records:
+        reason = "no decision matches" if stored.is_filtered(args) else "no decisions are stored"
+        complain(f"{reason}, so nothing was written")
+        return 1
+    if (path := args.file or args.output) in (None, "-"):
+        print(export_text(records), end="")
+    else:
+        write_export(Path(path), records)
+        say(f"Wrote {counted(len(records), 'decision')} to {path}.")
+    return 0

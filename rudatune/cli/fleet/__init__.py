@@ -1,0 +1,1 @@
+"""Spreading a list of jobs over a Ray cluster."""

@@ -1,0 +1,1 @@
+"""Turning recorded misses back into calls."""
