@@ -1,45 +1,68 @@
-"""Make the cubins that Numba links carry their PTX. This is the emulator's only patch."""
+"""Make the cubins that Numba links carry their PTX, and let it compile under any NumPy."""
 
+import copy
+import functools
 import importlib.abc
 import importlib.util
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+import numpy as np
+
 from rudatune.emulator.driver.cubin import Cubin
 
 _NUMBA_DRIVER = "numba.cuda.cudadrv.driver"
+_NUMBA_ARRAYS = "numba.cuda.np.arrayobj"
+
+Execute = Callable[[ModuleType], None]
 
 
 def hook_numba() -> None:
+    sys.meta_path.insert(0, _OnImport(_NUMBA_ARRAYS, _execute_with_row_stack))
     module = sys.modules.get(_NUMBA_DRIVER)
     if module is None:
-        sys.meta_path.insert(0, _PatchOnImport())
+        sys.meta_path.insert(0, _OnImport(_NUMBA_DRIVER, _execute_and_patch))
         return
     _patch(module)
     module.driver.__init__()  # it looked for the library at import, and gave up
 
 
-class _PatchOnImport(importlib.abc.MetaPathFinder):
+class _OnImport(importlib.abc.MetaPathFinder):
+    """Has `wrapper` execute one module."""
+
+    def __init__(self, name: str, wrapper: Callable[[Execute, ModuleType], None]) -> None:
+        self._name, self._wrapper = name, wrapper
+
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name != _NUMBA_DRIVER:
+        if name != self._name:
             return None
         sys.meta_path.remove(self)
         spec = importlib.util.find_spec(name)
         if spec is not None:
             loader: Any = spec.loader
-            execute = loader.exec_module
-
-            def execute_and_patch(module: ModuleType) -> None:
-                execute(module)
-                _patch(module)
-
-            loader.exec_module = execute_and_patch
+            loader.exec_module = functools.partial(self._wrapper, loader.exec_module)
         return spec
+
+
+def _execute_with_row_stack(execute: Execute, module: ModuleType) -> None:
+    """numba-cuda 0.30 names `np.row_stack` while it imports this, and NumPy 2.5 has removed it."""
+    is_missing = "row_stack" not in vars(np)
+    vars(np).setdefault("row_stack", np.vstack)
+    try:
+        execute(module)
+    finally:
+        if is_missing:
+            del vars(np)["row_stack"]
+
+
+def _execute_and_patch(execute: Execute, module: ModuleType) -> None:
+    execute(module)
+    _patch(module)
 
 
 def _patch(module: Any) -> None:
@@ -47,7 +70,10 @@ def _patch(module: Any) -> None:
 
     def complete_with_ptx(linker: Any) -> Any:
         if linker._has_ltoir:
-            text = linker.get_linked_ptx()
+            # CUDA's device library is machine code. The emulator has its own `grid.sync()`.
+            sources = copy.copy(linker)
+            sources._object_codes = [x for x in linker._object_codes if x.code_type != "library"]
+            text = sources.get_linked_ptx()
         else:
             text = b"\n".join(x.code for x in linker._object_codes if x.code_type == "ptx")
         cubin = complete(linker)

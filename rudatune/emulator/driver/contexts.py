@@ -118,6 +118,7 @@ def device_attribute(driver: Driver, result: Pointer, attribute: Int, ordinal: I
         83: 1,  # managed memory
         87: 2,  # float32 to float64 speed
         89: 1,  # concurrent managed access
+        95: 1,  # cooperative launches
         97: arch.max_shared,
         99: 1,  # host memory can be registered
         106: arch.blocks_per_multiprocessor,

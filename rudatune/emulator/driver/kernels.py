@@ -36,6 +36,8 @@ logger = logging.getLogger("rudatune.emulator")
 
 _MAX_DYNAMIC_SHARED = 8  # CUfunction_attribute
 _REGISTERS_WITHOUT_A_CUBIN = 32
+_ATTRIBUTE = struct.Struct("<i4xi60x")  # CUlaunchAttribute: which, and its value
+_COOPERATIVE = 2
 _STATUS_OF: dict[FaultKind, Status] = {
     "out of bounds": Status.ILLEGAL_ADDRESS,
     "misaligned": Status.MISALIGNED_ADDRESS,
@@ -273,11 +275,17 @@ def launch_kernel(
     stream_handle: Pointer,
     arguments: Pointer,
     extra: Pointer,
+    *,
+    is_cooperative: bool = False,
 ) -> None:
     function, stream = driver.get(handle, Function), driver.usable_stream(stream_handle)
     context, kernel = stream.context, function.kernel
     grid, block = (grid_x, grid_y, grid_z), (block_x, block_y, block_z)
     _check_limits(function, grid, block, shared, context.device)
+    if is_cooperative:
+        room = _resident_blocks(driver, function, math.prod(block), shared) * limits.MULTIPROCESSORS
+        reason = f"a cooperative grid of {math.prod(grid)} blocks exceeds the {room} that fit"
+        require(math.prod(grid) <= room, reason, Status.COOPERATIVE_LAUNCH_TOO_LARGE)
     launch = Launch(
         kernel=kernel,
         grid=grid,
@@ -286,6 +294,7 @@ def launch_kernel(
         memory=driver.memory,
         dynamic_shared=shared,
         devices=frozenset({context.device, *context.peers}),
+        is_cooperative=is_cooperative,
         check_races=driver.check_races,
         step_limit=driver.step_limit,
     )
@@ -296,10 +305,14 @@ def launch_kernel(
 def launch_with_config(
     driver: Driver, config: Pointer, handle: Pointer, arguments: Pointer, extra: Pointer
 ) -> None:
-    *sizes, stream, _, attributes = struct.unpack("<7I4xQQI", ctypes.string_at(config, 52))
-    reason = "launch attributes, such as clusters and cooperative launches, are not modelled"
+    *sizes, stream, first, count = struct.unpack("<7I4xQQI", ctypes.string_at(config, 52))
+    attributes = dict(_ATTRIBUTE.iter_unpack(ctypes.string_at(first, count * _ATTRIBUTE.size)))
+    is_cooperative = bool(attributes.pop(_COOPERATIVE, 0))
+    reason = "of the launch attributes, only the cooperative launch is modelled"
     require(not attributes, reason, Status.NOT_SUPPORTED)
-    launch_kernel(driver, handle, *(*sizes, stream, arguments, extra))
+    launch_kernel(
+        driver, handle, *(*sizes, stream, arguments, extra), is_cooperative=is_cooperative
+    )
 
 
 def _check_limits(

@@ -11,6 +11,7 @@ import logging
 import os
 import platform
 import struct
+import sys
 import tempfile
 import threading
 from collections.abc import Callable
@@ -67,9 +68,12 @@ class _EntryPoints:
 
     def _guarded(self, name: str, function: Callable[..., None]) -> Callable[..., int]:
         """No exception may leave a callback: ctypes would drop it and return garbage."""
-        driver, process = self._driver, os.getpid
+        driver, process, is_exiting = self._driver, os.getpid, sys.is_finalizing
+        releases = name.endswith(("Destroy", "Free", "FreeAsync", "FreeHost", "Release", "Unload"))
 
         def entry_point(*arguments: object) -> int:
+            if releases and is_exiting():  # this module's names may be gone already
+                return 0
             try:
                 with self._lock:
                     for counters in driver.counters:

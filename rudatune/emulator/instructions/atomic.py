@@ -41,8 +41,9 @@ def atomic(op: Decoder) -> Action:
     op.option(*SCOPES)
     space, kind = op.space("global", "shared"), op.require(*_UPDATES)
     name = op.require(*BITS, *INTEGERS, *((*FLOATS, *PAIRS) if kind == "add" else ()))
-    dtype, update = DTYPES[name], _UPDATES[kind]
+    dtype, update, in_a_row = DTYPES[name], _UPDATES[kind], _in_a_row(kind)
     if op.option("noftz"):
+        in_a_row = None
 
         def update(old: Array, addend: Array) -> Array:
             return encode(decode(old, name).astype(F64) + decode(addend, name), name)
@@ -59,13 +60,39 @@ def atomic(op: Decoder) -> Action:
             if piece.space == "shared" and batch.races:
                 batch.races.atomic(piece.lanes, piece.offsets, width)
             memory, indices = piece.units(width).view(dtype), piece.indices(width)
-            for turn in _turns(indices):
-                lanes, cells = piece.lanes[turn], indices[turn]
-                before[lanes] = old = memory[cells]
-                memory[cells] = update(old, *(value[lanes] for value in values))
+            at_first = memory[indices]
+            cells, queues = np.unique(indices, return_counts=True)
+            if in_a_row is not None and cells.size < queues.max():
+                by_cell = piece.lanes[np.argsort(indices, kind="stable")]
+                for cell, lanes in zip(cells, np.split(by_cell, queues.cumsum()[:-1]), strict=True):
+                    history = in_a_row(memory[cell : cell + 1], *(x[lanes] for x in values))
+                    before[lanes], memory[cell] = history[:-1], history[-1]
+            else:
+                for turn in _turns(indices):
+                    lanes, cells = piece.lanes[turn], indices[turn]
+                    before[lanes] = old = memory[cells]
+                    memory[cells] = update(old, *(value[lanes] for value in values))
+            if kind in ("cas", "exch") and np.array_equal(memory[indices], at_first):
+                batch.is_spinning = True  # most likely on a lock that another lane holds
         write(registers, mask, before)
 
     return run
+
+
+def _in_a_row(kind: str) -> Callable[..., Array] | None:
+    """The values that one address goes through, from its first, as many lanes update it."""
+    update = _UPDATES[kind]
+    if isinstance(update, np.ufunc):
+        return lambda first, values: update.accumulate(np.append(first, values), dtype=first.dtype)
+    return {"exch": np.append, "cas": _swaps_in_a_row}.get(kind)
+
+
+def _swaps_in_a_row(first: Array, expected: Array, new: Array) -> Array:
+    history, turn = first.repeat(expected.size + 1), 0
+    while (swaps := (expected[turn:] == history[turn]) & (new[turn:] != history[turn])).any():
+        turn += int(swaps.argmax()) + 1
+        history[turn:] = new[turn - 1]
+    return history
 
 
 def _turns(indices: Array) -> list[Array]:

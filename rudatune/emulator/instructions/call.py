@@ -8,7 +8,7 @@ import numpy as np
 
 from rudatune.emulator.machine.batch import Batch
 from rudatune.emulator.ptx.decoder import Decoder, instruction
-from rudatune.emulator.ptx.formats import S64
+from rudatune.emulator.ptx.formats import S64, U32, U64, Array
 from rudatune.emulator.ptx.kernel import Action, Mask
 from rudatune.emulator.ptx.syntax import elements
 from rudatune.emulator.reports import Unsupported
@@ -21,6 +21,8 @@ def call(op: Decoder) -> Action:
     op.option("uni")
     operands = op.operands(1, 2, 3, 4)
     name = next(x for x in operands if x[0] != "(")
+    if name in ("cudaCGGetIntrinsicHandle", "cudaCGSynchronize"):
+        return _grid_group(op, operands[0], synchronises=name == "cudaCGSynchronize")
     if name not in ("vprintf", "__assertfail"):
         raise Unsupported(f"calls to `{name}`, which this module does not define, are not modelled")
     readers = [op.address(f"[{x}]") for x in elements(operands[-1])[:2]]
@@ -36,6 +38,47 @@ def call(op: Decoder) -> Action:
                 batch.fail("trap", f"the assertion `{text}` failed", lane)
             sys.stdout.write(_format(text, thread, int(second[lane])))
         sys.stdout.flush()
+
+    return run
+
+
+class _GridBarrier:
+    def __init__(self, batch: Batch) -> None:
+        self.waiting = np.zeros(batch.size, bool)
+        self.released = np.zeros(batch.size, bool)
+
+    def holds(self, batch: Batch, lanes: Array) -> Array:
+        """These lanes arrive, or try again. Returns those that must go on waiting."""
+        new = lanes & ~self.waiting & ~self.released
+        self.waiting |= new
+        batch.progress += bool(new.any())
+        if not (batch.live & ~self.waiting).any():
+            self.released, self.waiting = self.waiting, np.zeros(batch.size, bool)
+            batch.progress += 1
+            if batch.races:
+                batch.races.sync_blocks()
+        held: Array = lanes & ~self.released
+        self.released &= ~lanes
+        return held
+
+
+def _grid_group(op: Decoder, result: str, *, synchronises: bool) -> Action:
+    """A cooperative launch is one batch. The grid's handle is 0, and so is a sync's status."""
+    op.waits = synchronises
+    results = [op.address(f"[{x}]") for x in elements(result)] if result[0] == "(" else []
+
+    def run(batch: Batch, mask: Mask) -> Array | None:
+        lanes = batch.active(mask)
+        if synchronises and not batch.launch.is_cooperative:
+            batch.fail(
+                "trap", "a grid can synchronise only in a cooperative launch", lanes.argmax()
+            )
+        for address in results:
+            zeros = np.zeros(batch.size, U32 if synchronises else U64)
+            batch.spaces.store("local", address(batch.registers), zeros, mask)
+        if not synchronises:
+            return None
+        return batch.block_here(batch.state(_GridBarrier).holds(batch, lanes))
 
     return run
 

@@ -51,6 +51,7 @@ class Batch:
         self.ready: Groups = {0: self.live}
         self.blocked: Groups = {}  # these try their step again when nothing else can run
         self.yielded: Groups = {}  # these can run, but let the others go first
+        self.is_spinning = False  # the last group to run seems to wait for another
         self.progress = 0  # moves whenever something happens that could unblock a lane
         self.ticks = 0  # steps so far, plus the time slept: the kernel's own clock
         self.slept = 0

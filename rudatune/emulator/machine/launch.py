@@ -29,6 +29,7 @@ class Launch:
     memory: GlobalMemory
     dynamic_shared: int = 0
     devices: frozenset[int] = frozenset({0})  # whose memory it can reach
+    is_cooperative: bool = False  # every block runs at once
     check_races: bool = True
     step_limit: int = STEP_LIMIT
 
@@ -38,6 +39,7 @@ class Launch:
         ends = self.kernel.ends
         block_bytes = 1 + ends["shared"] + self.dynamic_shared + threads * ends["local"]
         at_once = max(1, min(_BATCH_LANES // max(threads, 32), _BATCH_BYTES // block_bytes))
+        at_once = blocks if self.is_cooperative else at_once
         counters = Counters(launches=1)
         executed = [0] * (len(self.kernel.steps) + 1)
         slept = 0

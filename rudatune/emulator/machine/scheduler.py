@@ -28,7 +28,8 @@ def run_batch(batch: Batch, executed: list[int]) -> None:
         start = min(batch.ready)
         lanes = batch.ready.pop(start)
         turns += 1
-        if turns % _TURNS_BEFORE_YIELDING == 0:
+        if batch.is_spinning or turns % _TURNS_BEFORE_YIELDING == 0:
+            batch.is_spinning = False
             batch.send(batch.yielded, start, lanes)
             continue
         _run_group(batch, start, lanes, executed)

@@ -81,3 +81,23 @@ def test_a_process_has_one_architecture(emulated):
         emulator.install("sm_80", devices=7)
     with pytest.raises(ValueError, match="sm_75, sm_80, sm_90"):
         emulator.install("sm_60")
+
+
+def test_a_plain_numba_program_runs_though_numpy_has_no_row_stack(run_emulated):
+    source = """
+        import numpy as np
+        vars(np).pop("row_stack", None)
+        from numba import cuda
+        from cuda.core import Device
+
+        @cuda.jit
+        def double(x):
+            x[cuda.grid(1)] *= 2
+
+        x = cuda.to_device(np.ones(256))
+        double[256, 1](x)
+        print(x.copy_to_host().sum(), "row_stack" in vars(np))
+        kept_to_the_end = cuda.stream(), Device().create_stream()
+    """
+    finished = run_emulated(source)
+    assert (finished.stdout, finished.stderr) == ("512.0 False\n", "")

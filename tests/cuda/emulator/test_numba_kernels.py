@@ -104,3 +104,52 @@ def test_a_kernel_can_print(emulated, capsys):
 
     greet[1, 2]()
     assert capsys.readouterr().out == "thread 0 0.500000\nthread 1 0.500000\n"
+
+
+def test_threads_take_turns_at_a_spin_lock():
+    @cuda.jit
+    def count(lock, total):
+        while cuda.atomic.cas(lock, 0, 0, 1) != 0:
+            pass
+        cuda.threadfence()
+        total[0] += 1
+        cuda.threadfence()
+        cuda.atomic.exch(lock, 0, 0)
+
+    lock, total = (cuda.to_device(np.zeros(1, np.int32)) for _ in range(2))
+    count[3, 64](lock, total)
+    assert total[0] == 192
+
+
+def test_atomics_on_one_address_each_see_a_different_earlier_value():
+    @cuda.jit
+    def contend(cells, seen):
+        i = cuda.grid(1)
+        seen[0, i] = cuda.atomic.add(cells, 0, 1)
+        seen[1, i] = cuda.atomic.exch(cells, 1, i + 1)
+        seen[2, i] = cuda.atomic.cas(cells, 2, 0, i + 1)
+        cuda.atomic.max(cells, 3, i * 7 % 1000)
+
+    cells, seen = cuda.to_device(np.zeros(4, np.int32)), cuda.device_array((3, 1024), np.int32)
+    contend[8, 128](cells, seen)
+    cells, seen = cells.copy_to_host(), seen.copy_to_host()
+    assert sorted([*seen[0], cells[0]]) == sorted([*seen[1], cells[1]]) == list(range(1025))
+    assert sorted(seen[2]) == [0] + [cells[2]] * 1023
+    assert cells[3] == 999
+
+
+def test_a_cooperative_grid_synchronises_and_must_fit_the_device():
+    @cuda.jit("void(int32[:, ::1])")
+    def mirror(rows):
+        i = cuda.grid(1)
+        for row in range(1, rows.shape[0]):
+            if i < rows.shape[1]:
+                rows[row, i] = rows[row - 1, rows.shape[1] - 1 - i] + 1
+            cuda.cg.this_grid().sync()
+
+    rows = cuda.to_device(np.tile(np.arange(100, dtype=np.int32), (4, 1)))
+    mirror[4, 32](rows)
+    np.testing.assert_array_equal(rows.copy_to_host()[3], np.arange(100)[::-1] + 3)
+    (kernel,) = mirror.overloads.values()
+    with pytest.raises(Exception, match="exceeds the limit|COOPERATIVE_LAUNCH_TOO_LARGE"):
+        mirror[kernel.max_cooperative_grid_blocks(32) + 1, 32](rows)
