@@ -1,5 +1,6 @@
 """What the emulator has to say about the kernels that it ran."""
 
+import re
 from collections import Counter
 from typing import Literal
 
@@ -34,9 +35,19 @@ class Fault:
         who = f", block {self.block}, thread {self.thread}" if self.thread is not None else ""
         return (
             f"{self.kind}: {self.detail}\n"
-            f"  in kernel {self.kernel}{who}\n"
+            f"  in kernel {_python_name(self.kernel)}{who}\n"
             f"  at PTX line {self.line}: {self.instruction}"
         )
+
+
+def _python_name(symbol: str) -> str:
+    """Numba's `_ZN8__main__5scaleB2v1...` is `__main__.scale`. Other names stay as they are."""
+    parts, rest = [], symbol.removeprefix("_ZN")
+    while length := re.match(r"\d+", rest):
+        end = length.end() + int(length[0])
+        parts.append(rest[length.end() : end].replace("_3clocals_3e", "<locals>"))
+        rest = rest[end:]
+    return ".".join(parts) or symbol
 
 
 class KernelFault(Exception):

@@ -95,6 +95,7 @@ def test_a_missing_syncthreads_is_reported_and_the_fault_is_sticky(emulated):
     (fault,) = emulated.recover()
     assert fault.kind == "race"
     assert "ld.shared" in fault.instruction
+    assert "is_sticky.<locals>.reverse, block (0, 0, 0), thread (" in str(fault)
 
 
 def test_a_kernel_can_print(emulated, capsys):
