@@ -106,7 +106,7 @@ class Workers:
         running = 0 if self._job_started is None else time.monotonic() - self._job_started
         if len(self._queue) < worker or self._seconds_timed + running < EVIDENCE_SECONDS:
             return False
-        each = (self._seconds_timed + running) / (self._jobs_timed + bool(running))
+        each = (self._seconds_timed + running) / max(self._jobs_timed + bool(running), 1)
         return each * (len(self._queue) + self._upcoming) >= worker * WORK_PER_WORKER_SECONDS
 
     def _feed(self, worker: int) -> None:
