@@ -1,0 +1,1 @@
+"""The CPU kernels: Numba loops around routines in explicit SIMD."""

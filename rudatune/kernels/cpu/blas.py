@@ -1,0 +1,73 @@
+"""Holding NumPy's BLAS to the kernels' thread count."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import threadpoolctl
+
+_UNLIMITED = contextlib.nullcontext()
+
+
+class _Limit:
+    """The limit is one for the process: the first caller sets it, and the last puts it back."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.users = 0
+        self.before: list[int] = []
+
+
+def blas_threads(count: int) -> contextlib.AbstractContextManager[None]:
+    """At most `count` threads. A lower limit that the program has set stays."""
+    if not _limit.users:
+        for library in _libraries():
+            if library.num_threads > count:
+                break
+        else:
+            return _UNLIMITED
+    return _limited(count)
+
+
+@contextlib.contextmanager
+def _limited(count: int) -> Iterator[None]:
+    limit = _limit
+    with limit.lock:
+        if not limit.users:
+            limit.before = [library.num_threads for library in _libraries()]
+            _set([min(before, count) for before in limit.before])
+        limit.users += 1
+    try:
+        yield
+    finally:
+        with limit.lock:
+            limit.users -= 1
+            if not limit.users:
+                _set(limit.before)
+
+
+def _set(counts: list[int]) -> None:
+    for library, count in zip(_libraries(), counts, strict=True):
+        library.set_num_threads(count)
+
+
+@functools.cache
+def _libraries() -> list[Any]:
+    return list(threadpoolctl.ThreadpoolController().select(user_api="blas").lib_controllers)
+
+
+def _start_afresh() -> None:
+    global _limit
+    if _limit.users:  # they were threads of the parent
+        _set(_limit.before)
+    _limit = _Limit()
+
+
+_limit = _Limit()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_start_afresh)

@@ -1,0 +1,167 @@
+"""From SIMD routines and Numba loops to machine code, through a cache on disk.
+
+Numba's own cache does not notice edits in other files, lies beside the source, and raises when
+it is damaged or unwritable. This one is keyed on all the kernels' source, and can only miss.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import logging
+import pickle
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Protocol, TypeVar
+
+import llvmlite
+import llvmlite.binding as llvm
+import numba
+import numpy as np
+from numba.core import compiler, serialize
+from numba.core.caching import NullCache
+from numba.core.compiler_lock import global_compiler_lock
+
+from rudatune.kernels.code_cache import read_code, write_code
+from rudatune.kernels.cpu.host import Target, native_target
+from rudatune.kernels.cpu.simd import Code
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_log = logging.getLogger("rudatune")
+# No loop allocates, so none needs Numba's reference counts.
+_LOOP_OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+
+_routines: dict[Routine, tuple[int, object]] = {}  # the address, and what keeps it valid
+_loops: dict[tuple[Callable[..., None], object], Callable[..., None]] = {}
+
+
+class Routine(Protocol):
+    """SIMD code with its compile-time choices made. It is hashable, and its `repr` names it."""
+
+    @property
+    def itemsize(self) -> int: ...
+
+    @property
+    def lanes(self) -> int: ...
+
+    @property
+    def arguments(self) -> int: ...
+
+    def emit(self, code: Code) -> None: ...
+
+
+def routine_address(routine: Routine, folder: Path | None) -> int:
+    """Of the routine's machine code, which stays for the life of the process."""
+    if routine not in _routines:
+        with global_compiler_lock:
+            if routine not in _routines:
+                _routines[routine] = _load(_object_code(routine, folder), _symbol(routine))
+    return _routines[routine][0]
+
+
+def assembly(routine: Routine, target: Target) -> str:
+    """The routine as it would run on any processor, not only this one."""
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    machine = _machine(target)
+    return str(machine.emit_assembly(_optimized(routine, machine)))
+
+
+def compiled_part(function: Function) -> Function:
+    """Marks a function that compiled loops call."""
+    return numba.njit(no_cpython_wrapper=True, **_LOOP_OPTIONS)(function)  # type: ignore[no-any-return]
+
+
+def compiled_loop(
+    function: Callable[..., None], example: tuple[Any, ...], folder: Path | None
+) -> Callable[..., None]:
+    """`function` for arguments of the same types as `example`, unchecked. It drops the GIL."""
+    signature = tuple(map(numba.typeof, example))
+    if (function, signature) not in _loops:
+        with global_compiler_lock:
+            dispatcher: Any = numba.njit(nogil=True, **_LOOP_OPTIONS)(function)
+            name = f"{function.__module__}.{function.__name__}{signature}"
+            dispatcher._cache = _LoopCache(name, folder)
+            if (function, signature) not in _loops:
+                _loops[function, signature] = dispatcher.compile(signature)
+                _dispatchers.append(dispatcher)
+    return _loops[function, signature]
+
+
+_dispatchers: list[object] = []  # an entry point dies with its dispatcher
+
+
+class _LoopCache(NullCache):
+    def __init__(self, name: str, folder: Path | None) -> None:
+        self._name, self._path = name, _path(name, folder, "loop")
+
+    def load_overload(self, sig: object, target_context: Any) -> object:
+        stored = read_code(self._path)
+        if stored is None:
+            _log.debug("compiling %s", self._name.partition("(")[0])
+            return None
+        target_context.refresh()
+        return compiler.CompileResult._rebuild(target_context, *pickle.loads(stored))  # type: ignore[no-untyped-call]
+
+    def save_overload(self, sig: object, cres: Any) -> None:
+        write_code(self._path, serialize.dumps(cres._reduce()))  # type: ignore[no-untyped-call]
+
+
+def _object_code(routine: Routine, folder: Path | None) -> bytes:
+    path = _path(repr(routine), folder, "routine")
+    code = read_code(path)
+    if code is None:
+        _log.debug("compiling %r", routine)
+        machine = _machine(native_target())
+        code = machine.emit_object(_optimized(routine, machine))
+        write_code(path, code)
+    return code
+
+
+def _optimized(routine: Routine, machine: Any) -> Any:
+    code = Code(_symbol(routine), routine.arguments, routine.itemsize, routine.lanes)
+    routine.emit(code)
+    code.finish()
+    code.module.triple, code.module.data_layout = machine.triple, str(machine.target_data)
+    module = llvm.parse_assembly(str(code.module))
+    module.verify()
+    # The routines are unrolled and vectorized as written; more of either would spill.
+    options = llvm.create_pipeline_tuning_options(speed_level=1)
+    options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
+    passes = llvm.create_pass_builder(machine, options)
+    passes.getModulePassManager().run(module, passes)
+    return module
+
+
+def _load(code: bytes, symbol: str) -> tuple[int, object]:
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(native_target()))
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    return engine.get_function_address(symbol), engine
+
+
+def _machine(target: Target) -> Any:
+    llvm.initialize_native_asmparser()  # for `Code.opaque`
+    return llvm.Target.from_triple(target.triple).create_target_machine(
+        cpu=target.cpu, features=target.features, opt=3, jit=True
+    )
+
+
+def _symbol(routine: Routine) -> str:
+    return f"rudatune_{type(routine).__name__}"
+
+
+def _path(name: str, folder: Path | None, kind: str) -> Path | None:
+    digest = hashlib.sha256(f"{_toolchain()} {name}".encode()).hexdigest()[:40]
+    return folder and folder / f"{digest}.{kind}"
+
+
+@functools.cache
+def _toolchain() -> str:
+    digest = hashlib.sha256()
+    for path in sorted(Path(__file__).parent.rglob("*.py")):
+        digest.update(path.read_bytes())
+    versions = numba.__version__, llvmlite.__version__, np.__version__, sys.version
+    return f"{digest.hexdigest()} {versions} {native_target()}"

@@ -1,0 +1,175 @@
+"""wgrad with the channels in the lanes. Its sum runs over pixels, so taps are the tile's rows."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import attrs
+import numpy as np
+
+from rudatune.kernels.cpu.compiler import routine_address
+from rudatune.kernels.cpu.conv_maps import patches, pixels
+from rudatune.kernels.cpu.gather import (
+    ROW_TABLES,
+    SEGMENT_BYTES,
+    list_rows,
+    list_segments,
+    redirect_padding,
+)
+from rudatune.kernels.cpu.host import CACHE_LINE, Host, Kernel, ceil_div, odd_lines, round_up
+from rudatune.kernels.cpu.intrinsics import call, table_at, take_ticket
+from rudatune.kernels.cpu.launch import Launch, PartialSums
+from rudatune.kernels.cpu.matrix import MATRIX, record_type
+from rudatune.kernels.cpu.product import LONGEST_CHAIN
+from rudatune.kernels.cpu.register_tile import for_each_strip, spread_member
+from rudatune.kernels.cpu.shares import Extent, split_work
+from rudatune.kernels.cpu.simd import WORD, Code, Int
+from rudatune.kernels.cpu.threads import lay_out, useful_threads
+from rudatune.kernels.cpu.views import aligned_empty, float_type, view_of
+from rudatune.kernels.tasks import ITEMSIZE, ConvTask
+
+BLOCK_BYTES = 16 << 10  # of the gradient, which each few taps read again
+
+_ITEM = record_type(["out_offset", "first_row", "rows"])
+
+
+@attrs.frozen(kw_only=True)
+class LanewiseSums:
+    """`sums[tap, member] += sum over pixels of grad * x[tap][member of its group]`"""
+
+    itemsize: int
+    lanes: int
+    taps: int
+    group: int
+    arguments = 7
+
+    def emit(self, code: Code) -> None:
+        x_tables, pitch, grad_rows, count, channels, sums, row_step = code.arguments
+
+        def emit_strip(column: Int, vectors: int, last: Int | None) -> None:
+            totals = [
+                [code.variable(code.constant(0)) for _ in range(self.taps * self.group)]
+                for _ in range(vectors)
+            ]
+            with code.loop(0, count) as pixel:
+                grad_row = code.entry(grad_rows, pixel) + column
+                x_rows = [
+                    code.entry(x_tables + pitch * tap, pixel) + column for tap in range(self.taps)
+                ]
+                for j, by_weight in enumerate(totals):
+                    grad = code.load_first(last, grad_row, j * code.vector_bytes)
+                    for index, total in enumerate(by_weight):
+                        tap, member = divmod(index, self.group)
+                        x = code.load_first(last, x_rows[tap], j * code.vector_bytes)
+                        x = spread_member(code, x, member, self.group)
+                        total.set(code.multiply_add(x, grad, total.get()))
+            for j, by_weight in enumerate(totals):
+                for index, total in enumerate(by_weight):
+                    place = sums + row_step * index + column + j * code.vector_bytes
+                    code.store(code.add(total.get(), code.load(place)), place)
+
+        for_each_strip(code, channels, max(12 // (self.taps * self.group), 1), emit_strip)
+
+
+class _Loop(NamedTuple):
+    routine: int
+    zeros: int
+    itemsize: int
+    channels: int
+    taps_at_once: int
+    block: int
+    pitch: int
+    row_step: int
+    x_rows: int  # this and the rest are offsets in scratch memory
+    grad_rows: int
+    tables: int
+    segments: int
+
+
+def plan_lanewise_wgrad(task: ConvTask, host: Host, group: int) -> Kernel:
+    problem, itemsize = task.problem, ITEMSIZE[task.dtype]
+    channels, lanes = problem.in_channels, host.vector_bytes // itemsize
+    x, grad = patches(task.a, problem, itemsize, merges=False), pixels(task.b, 1, itemsize)
+    routine = LanewiseSums(itemsize=itemsize, lanes=lanes, taps=3 if group <= 4 else 1, group=group)
+    part_shape = (round_up(x.taps, routine.taps), group, round_up(channels, lanes))
+    row_step = part_shape[2] * itemsize
+    part_bytes = part_shape[0] * group * row_step
+    block = min(max(BLOCK_BYTES // row_step, 16), 256)
+    threads = useful_threads(host.threads, 2 * x.rows * part_bytes // host.vector_bytes)
+    most_parts = PartialSums.most_parts(part_bytes)
+    parts = min(ceil_div(x.rows, block * LONGEST_CHAIN), most_parts)
+    (spans,) = split_work(threads, Extent(x.rows, 1, cost=8, parts=parts, most_parts=most_parts))
+    items = np.array([(part * part_bytes, *span) for part, span in enumerate(spans)], _ITEM)
+
+    pitch, zeros = odd_lines(block * WORD), np.zeros(row_step + CACHE_LINE, np.uint8)
+    offsets, size = lay_out(
+        [ROW_TABLES * pitch, pitch, routine.taps * pitch, x.taps * SEGMENT_BYTES]
+    )
+    addresses = routine_address(routine, host.folder), zeros.ctypes.data
+    loop = _Loop(*addresses, itemsize, channels, routine.taps, block, pitch, row_step, *offsets)
+    fixed = (loop, np.array([x, grad], MATRIX))
+    launch = Launch(_sum_items, fixed, items, size, threads, host, keeps=zeros)
+
+    def run(a: int, b: int, bias: int, out: int) -> None:
+        partials = aligned_empty((len(items), *part_shape), float_type(itemsize))
+        partials[...] = 0
+        launch(a, b, 0, partials.ctypes.data)
+        with np.errstate(all="ignore"):
+            sums = partials.sum(axis=0)[: x.taps, :, :channels]
+        result = view_of(out, task.out, task.dtype)
+        result.reshape(channels, x.taps, group)[...] = sums.transpose(2, 0, 1)
+
+    return run
+
+
+def _sum_items(
+    loop: _Loop,
+    matrices: Any,
+    items: Any,
+    tickets: Any,
+    x: int,
+    grad: int,
+    bias: int,
+    out: int,
+    scratch: int,
+) -> None:
+    patch, segments = matrices[0], scratch + loop.segments
+    x_rows, grad_rows, tables = (
+        scratch + loop.x_rows,
+        scratch + loop.grad_rows,
+        scratch + loop.tables,
+    )
+    weights = patch.z.taps * patch.y.taps * patch.x.taps * patch.run
+    taps = list_segments(patch, 0, weights, loop.itemsize, segments)
+    while True:
+        index = take_ticket(tickets)
+        if index >= len(items):
+            return
+        item = items[index]
+        for first in range(item.first_row, item.first_row + item.rows, loop.block):
+            count = min(loop.block, item.first_row + item.rows - first)
+            list_rows(patch, x, first, count, x_rows, loop.pitch)
+            list_rows(matrices[1], grad, first, count, grad_rows, loop.pitch)
+            for first_tap in range(0, taps, loop.taps_at_once):
+                for each in range(loop.taps_at_once):
+                    segment = segments + min(first_tap + each, taps - 1) * SEGMENT_BYTES
+                    table, listed = tables + each * loop.pitch, x_rows
+                    if patch.padded:
+                        redirect_padding(
+                            patch, x_rows, loop.pitch, count, segment, table, loop.zeros
+                        )
+                        listed = table
+                    offset = table_at(segment)[0]
+                    for row in range(count):
+                        table_at(table)[row] = table_at(listed)[row] + offset
+                sums = out + item.out_offset + first_tap * patch.run * loop.row_step
+                arguments = (
+                    tables,
+                    loop.pitch,
+                    grad_rows,
+                    count,
+                    loop.channels,
+                    sums,
+                    loop.row_step,
+                )
+                call(loop.routine, arguments)

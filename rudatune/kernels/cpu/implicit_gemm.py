@@ -1,0 +1,46 @@
+"""Any convolution pass on the main loop, with its operands gathered as they are read."""
+
+from __future__ import annotations
+
+import itertools
+
+from rudatune.kernels.cpu.conv_maps import (
+    phases_by_axis,
+    dgrad_product,
+    forward_product,
+    wgrad_product,
+)
+from rudatune.kernels.cpu.host import Host, Kernel
+from rudatune.kernels.cpu.product import cache_blocks, plan_products
+from rudatune.kernels.cpu.register_tile import ProductTile
+from rudatune.kernels.tasks import ITEMSIZE, ConvTask
+
+DEPTH = 256
+
+
+def plan_implicit_gemm(task: ConvTask, host: Host, *, rows: int, vectors: int) -> Kernel:
+    if task.conv_pass == "dgrad":
+        phases = itertools.product(*phases_by_axis(task.problem))
+        products = [dgrad_product(task, phase) for phase in phases]
+    else:
+        products = [forward_product(task) if task.conv_pass == "forward" else wgrad_product(task)]
+    tile = product_tile(ITEMSIZE[task.dtype], host, rows, vectors)
+    blocks = cache_blocks(products, tile, DEPTH, host)
+    is_wgrad = task.conv_pass == "wgrad"
+    kernel = plan_products(products, task.problem.groups, tile, blocks, host, splits_depth=is_wgrad)
+    return swapped(kernel) if is_wgrad else kernel
+
+
+def swapped(kernel: Kernel) -> Kernel:
+    """For a product whose left operand is the task's second."""
+    return lambda a, b, bias, out: kernel(b, a, bias, out)
+
+
+def product_tile(itemsize: int, host: Host, rows: int, vectors: int) -> ProductTile:
+    lanes = host.vector_bytes // itemsize
+    return ProductTile(itemsize=itemsize, lanes=lanes, rows=rows, vectors=vectors)
+
+
+def register_tiles(host: Host) -> list[tuple[int, int]]:
+    """Rows and vectors that fill the host's registers, the most generally useful first."""
+    return [(6, 4), (8, 3), (8, 2), (8, 1)] if host.registers >= 32 else [(6, 2), (4, 3), (8, 1)]

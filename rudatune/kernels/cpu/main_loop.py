@@ -1,0 +1,246 @@
+"""The one blocked loop behind every convolution pass and matrix product on the CPU.
+
+A block of `b` is packed to stay in the L2 cache. Tiles of a few rows of `a` then pass over it,
+read where they lie if their `k` is contiguous, and packed otherwise.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from rudatune.kernels.cpu.compiler import compiled_part
+from rudatune.kernels.cpu.gather import (
+    ROW_TABLES,
+    SEGMENT_BYTES,
+    any_at_edge,
+    copy_cut_runs,
+    list_rows,
+    list_segments,
+    redirect_padding,
+    repeat_last_row,
+)
+from rudatune.kernels.cpu.intrinsics import call, table_at, take_ticket
+from rudatune.kernels.cpu.simd import WORD
+
+# How an operand's `Matrix` relates to k.
+K_IN_COLUMNS = 0
+K_IN_ROWS = 1
+K_IN_ROWS_UNPACKED = 2  # `b` only: evenly spaced rows, each a whole number of vectors
+
+
+class Loop(NamedTuple):
+    """What is the same for all of a call's items."""
+
+    tile: int  # this and the next three are addresses of routines
+    copy_a: int
+    copy_b: int
+    transpose_b: int
+    zeros: int
+    itemsize: int
+    tile_rows: int
+    tile_width: int
+    depth_block: int
+    column_block: int
+    a_slab_step: int  # this and the next two are the steps within the packed blocks
+    b_row_step: int
+    b_panel_step: int
+    pitch: int  # of the tables
+
+
+class Scratch(NamedTuple):
+    """Offsets in a thread's scratch memory."""
+
+    packed_b: int
+    packed_a: int
+    a_rows: int
+    out_rows: int
+    source_rows: int
+    a_segments: int
+    source_segments: int
+    redirected: int
+    cut_runs: int
+
+
+def run_items(
+    loop: Loop,
+    at: Scratch,
+    products: Any,
+    items: Any,
+    tickets: Any,
+    a: int,
+    b: int,
+    bias: int,
+    out: int,
+    scratch: int,
+) -> None:
+    """Take items until none is left. No two items write the same element."""
+    while True:
+        index = take_ticket(tickets)
+        if index >= len(items):
+            return
+        item = items[index]
+        product = products[item.product]
+        for group in range(item.first_group, item.first_group + item.groups):
+            _multiply(
+                loop,
+                at,
+                product,
+                item,
+                a + group * product.a.group_step,
+                b + group * product.b.group_step,
+                bias + group * product.out.run * loop.itemsize if bias else 0,
+                out + group * product.out.group_step + item.out_offset,
+                scratch,
+            )
+
+
+@compiled_part
+def _multiply(
+    loop: Loop,
+    at: Scratch,
+    product: Any,
+    item: Any,
+    a: int,
+    b: int,
+    bias: int,
+    out: int,
+    scratch: int,
+) -> None:
+    a_rows, out_rows, segments = scratch + at.a_rows, scratch + at.out_rows, scratch + at.a_segments
+    list_rows(product.out, out, item.first_row, item.rows, out_rows, loop.pitch)
+    repeat_last_row(out_rows, item.rows, loop.tile_rows, 1, loop.pitch)
+    if product.a_order == K_IN_COLUMNS:
+        list_rows(product.a, a, item.first_row, item.rows, a_rows, loop.pitch)
+    else:
+        _list_packed_rows(loop, scratch + at.packed_a, item.rows, a_rows)
+    repeat_last_row(a_rows, item.rows, 2 * loop.tile_rows, ROW_TABLES, loop.pitch)
+
+    k_end, column_end = item.first_k + item.depth, item.first_column + item.columns
+    # A sum over nothing still has its zeros to write.
+    for k in range(item.first_k, max(k_end, item.first_k + 1), loop.depth_block):
+        depth, is_first = min(loop.depth_block, k_end - k), k == item.first_k
+        if product.a_order == K_IN_COLUMNS:
+            a_step = loop.itemsize
+            segment_count = list_segments(product.a, k, depth, loop.itemsize, segments)
+        else:
+            a_step, segment_count = loop.tile_rows * loop.itemsize, 1
+            table_at(segments)[0], table_at(segments)[1] = 0, depth
+            packed_a = (loop.copy_a, scratch + at.packed_a, a_step, loop.a_slab_step)
+            _copy_block(
+                loop, at, product.a, a, k, depth, item.first_row, item.rows, packed_a, scratch
+            )
+
+        for column in range(item.first_column, column_end, loop.column_block):
+            columns, offset = min(loop.column_block, column_end - column), column * loop.itemsize
+            block, b_step, panel_step = _block_of_b(
+                loop, at, product, b, k, depth, column, columns, scratch
+            )
+            for row in range(0, item.rows, loop.tile_rows):
+                tile = a_rows + row * WORD
+                table, table_step = tile, 0
+                if product.a.padded and any_at_edge(tile, loop.pitch, loop.tile_rows):
+                    table, table_step = scratch + at.redirected, loop.tile_rows * WORD
+                    _redirect_tile(loop, at, product.a, tile, segment_count, scratch)
+                call(
+                    loop.tile,
+                    (
+                        table,
+                        table_step,
+                        a_step,
+                        segments,
+                        segment_count,
+                        block,
+                        b_step,
+                        panel_step,
+                        out_rows + row * WORD,
+                        offset,
+                        min(loop.tile_rows, item.rows - row),
+                        columns,
+                        bias + offset if bias and is_first else 0,
+                        not is_first,
+                        tile + loop.tile_rows * WORD,
+                    ),
+                )
+
+
+@compiled_part
+def _list_packed_rows(loop: Loop, packed: int, count: int, rows: int) -> None:
+    addresses = table_at(rows)
+    for first in range(0, count, loop.tile_rows):
+        for row in range(loop.tile_rows):
+            addresses[first + row] = packed + row * loop.itemsize
+        packed += loop.a_slab_step
+
+
+@compiled_part
+def _redirect_tile(
+    loop: Loop, at: Scratch, matrix: Any, tile: int, segment_count: int, scratch: int
+) -> None:
+    """Give each segment a table of its own, for a tile that meets padding."""
+    spare, rows = scratch + at.cut_runs, loop.tile_rows
+    for index in range(segment_count):
+        segment = scratch + at.a_segments + index * SEGMENT_BYTES
+        table = scratch + at.redirected + index * rows * WORD
+        if not redirect_padding(matrix, tile, loop.pitch, rows, segment, table, loop.zeros):
+            table_at(table)[0] = 0
+        elif matrix.span > 1:
+            spare = copy_cut_runs(matrix, tile, loop.pitch, rows, segment, table, spare)
+
+
+@compiled_part
+def _block_of_b(
+    loop: Loop,
+    at: Scratch,
+    product: Any,
+    b: int,
+    k: int,
+    depth: int,
+    column: int,
+    columns: int,
+    scratch: int,
+) -> tuple[int, int, int]:
+    """The block's address, its step along k, and its step from panel to panel."""
+    matrix, packed = product.b, scratch + at.packed_b
+    if product.b_order == K_IN_ROWS_UNPACKED:
+        start = b + matrix.offset + k * matrix.x.step + column * loop.itemsize
+        return start, matrix.x.step, loop.tile_width * loop.itemsize
+    if product.b_order == K_IN_COLUMNS:
+        rows = scratch + at.source_rows
+        list_rows(matrix, b, column, columns, rows, loop.pitch)
+        call(loop.transpose_b, (rows, columns, k * loop.itemsize, depth, packed, loop.b_panel_step))
+    elif depth:
+        target = (loop.copy_b, packed, loop.b_row_step, loop.b_panel_step)
+        _copy_block(loop, at, matrix, b, k, depth, column, columns, target, scratch)
+    return packed, loop.b_row_step, loop.b_panel_step
+
+
+@compiled_part
+def _copy_block(
+    loop: Loop,
+    at: Scratch,
+    matrix: Any,
+    origin: int,
+    k: int,
+    depth: int,
+    column: int,
+    columns: int,
+    target: tuple[int, int, int, int],
+    scratch: int,
+) -> None:
+    """Pack from a matrix whose rows are the k. `target` is a routine, an address and two steps."""
+    copy, packed, row_step, panel_step = target
+    rows, segments = scratch + at.source_rows, scratch + at.source_segments
+    list_rows(matrix, origin, k, depth, rows, loop.pitch)
+    for index in range(list_segments(matrix, column, columns, loop.itemsize, segments)):
+        segment, table = segments + index * SEGMENT_BYTES, rows
+        if matrix.padded:
+            table = scratch + at.redirected
+            redirect_padding(matrix, rows, loop.pitch, depth, segment, table, loop.zeros)
+            if matrix.span > 1:
+                copy_cut_runs(
+                    matrix, rows, loop.pitch, depth, segment, table, scratch + at.cut_runs
+                )
+        offset, length = table_at(segment)[0], table_at(segment)[1]
+        call(copy, (table, depth, offset, length, packed, row_step, panel_step))
+        # Either taps are whole panels, or the panels lie side by side in one wide row.
+        packed += length * panel_step // loop.tile_width

@@ -1,0 +1,178 @@
+"""Matrix products on the main loop, and through BLAS."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Callable
+
+import attrs
+import numpy as np
+
+from rudatune.errors import Unsupported
+from rudatune.kernels.cpu.blas import blas_threads
+from rudatune.kernels.cpu.host import Host, Kernel, even_block, round_up
+from rudatune.kernels.cpu.implicit_gemm import DEPTH, product_tile, register_tiles, swapped
+from rudatune.kernels.cpu.main_loop import K_IN_COLUMNS, K_IN_ROWS, K_IN_ROWS_UNPACKED
+from rudatune.kernels.cpu.matrix import Matrix, plain
+from rudatune.kernels.cpu.product import Blocks, Product, cache_blocks, plan_products
+from rudatune.kernels.cpu.staging import (
+    CHUNK_BYTES,
+    check_workspace,
+    compute_type,
+    dense,
+    is_readable,
+)
+from rudatune.kernels.cpu.views import boxes, float_type, store_rounded, view_of, widened
+from rudatune.kernels.tasks import ITEMSIZE, Layout, MatmulTask
+
+Plan = Callable[[MatmulTask, Host], Kernel]
+
+MOST_STREAMED_ROWS = 64
+STREAMED_SUM_BYTES = 128 << 10
+
+
+def plan_blas(task: MatmulTask, host: Host) -> Kernel:
+    def run(a: int, b: int, bias: int, out: int) -> None:
+        left, right = view_of(a, task.a, task.dtype), view_of(b, task.b, task.dtype)
+        with blas_threads(host.threads), np.errstate(all="ignore"):
+            np.matmul(left, right, out=view_of(out, task.out, task.dtype))
+
+    return run
+
+
+def plan_gemm(task: MatmulTask, host: Host, *, rows: int, vectors: int) -> Kernel:
+    """`b` is packed, block by block."""
+    tile = product_tile(ITEMSIZE[task.dtype], host, rows, vectors)
+
+    def plan(product: Product, groups: int) -> Kernel:
+        blocks = cache_blocks([product], tile, DEPTH, host)
+        return plan_products([product], groups, tile, blocks, host, splits_depth=True)
+
+    return _over_batch(task, plan)
+
+
+def plan_streamed(task: MatmulTask, host: Host, *, depth: int) -> Kernel:
+    """For few rows: `b` is read once where it lies, `depth` rows at a time, into cached sums."""
+    tile = product_tile(ITEMSIZE[task.dtype], host, *register_tiles(host)[0])
+    if task.m > MOST_STREAMED_ROWS:
+        raise Unsupported(f"it is for up to {MOST_STREAMED_ROWS} rows, not {task.m}")
+    if not is_readable(task.b, task.dtype) or task.n % tile.lanes:
+        raise Unsupported(f"b's rows must be contiguous, in whole vectors of {tile.lanes}")
+    columns = even_block(task.n, STREAMED_SUM_BYTES // (task.m * tile.itemsize), tile.width)
+    blocks = Blocks(depth, min(columns, 4096), round_up(task.m, tile.rows))
+
+    def plan(product: Product, groups: int) -> Kernel:
+        products = [product._replace(b_order=K_IN_ROWS_UNPACKED)]
+        return plan_products(products, groups, tile, blocks, host, splits_depth=True)
+
+    return _over_batch(task, plan)
+
+
+def plan_staged_matmul(plan: Plan, task: MatmulTask, host: Host, *, swaps: bool = False) -> Kernel:
+    """`plan`'s kernel for any layouts and dtype. If it `swaps`, it computes `(b.T @ a.T).T`."""
+    if swaps:
+        a, b, out = (_transposed(layout) for layout in (task.b, task.a, task.out))
+        mirrored = attrs.evolve(task, m=task.n, n=task.m, a=a, b=b, out=out)
+        return swapped(plan_staged_matmul(plan, mirrored, host))
+    copies = [
+        *(
+            not is_readable(each, task.dtype) and not is_readable(each, task.dtype, -2)
+            for each in (task.a, task.b)
+        ),
+        not is_readable(task.out, task.dtype),
+    ]
+    return _staged(plan, task, host, copies) if any(copies) else plan(task, host)
+
+
+def _staged(plan: Plan, task: MatmulTask, host: Host, copies: list[bool]) -> Kernel:
+    """Works through boxes of the result, each with all of its `k`."""
+    dtype = compute_type(task.dtype)
+    itemsize, layouts = ITEMSIZE[dtype], (task.a, task.b, task.out)
+    most = CHUNK_BYTES // itemsize
+    side = max(most // task.k, 64) if copies[0] or copies[1] else math.inf
+    columns = even_block(task.n, int(min(side, most // min(task.m, 1024))), 16)
+    rows = even_block(task.m, int(min(side, most // columns)), 1)
+    rows, columns = min(rows, task.m), min(columns, task.n)
+    sizes = rows * task.k, task.k * columns, rows * columns
+    elements = sum(itertools.compress(sizes, copies))
+    check_workspace(elements * itemsize, layouts, task.dtype)
+
+    @functools.cache  # whole boxes, and ragged ones
+    def kernel(batch: tuple[int, ...], m: int, n: int) -> Kernel:
+        shapes = (*batch, m, task.k), (*batch, task.k, n), (*batch, m, n)
+        a, b, out = (
+            dense(shape, itemsize) if copied else layout._replace(shape=shape)
+            for shape, layout, copied in zip(shapes, layouts, copies, strict=True)
+        )
+        return plan(attrs.evolve(task, batch=batch, m=m, n=n, dtype=dtype, a=a, b=b, out=out), host)
+
+    def cuts() -> tuple[list[tuple[slice, ...]], ...]:
+        limits = (task.batch, most // elements), ((task.m,), rows), ((task.n,), columns)
+        return tuple(list(boxes(*limit)) for limit in limits)
+
+    # A refusal must come before anything is written.
+    for batch, (i,), (j,) in itertools.product(*((each[0], each[-1]) for each in cuts())):
+        kernel(tuple(each.stop - each.start for each in batch), i.stop - i.start, j.stop - j.start)
+    wide = float_type(itemsize)
+
+    def run(a: int, b: int, bias: int, out: int) -> None:
+        left, right, result = (
+            view_of(*each, task.dtype) for each in zip((a, b, out), layouts, strict=True)
+        )
+        batches, row_cuts, column_cuts = cuts()
+        for batch, (j,) in itertools.product(batches, column_cuts):
+            b_box = widened(right[*batch, :, j], wide) if copies[1] else right[*batch, :, j]
+            for (i,) in row_cuts:
+                a_box = widened(left[*batch, i], wide) if copies[0] else left[*batch, i]
+                box = result[*batch, i, j]
+                target = np.empty(box.shape, wide) if copies[2] else box
+                addresses = a_box.ctypes.data, b_box.ctypes.data, 0, target.ctypes.data
+                kernel(box.shape[:-2], *box.shape[-2:])(*addresses)
+                if copies[2]:
+                    store_rounded(box, target)
+                del a_box, target
+            del b_box
+
+    return run
+
+
+def _over_batch(task: MatmulTask, plan: Callable[[Product, int], Kernel]) -> Kernel:
+    """The innermost evenly spaced axes of the batch are the loop's groups; Python walks the rest."""
+    layouts = task.a, task.b, task.out
+    axes: list[tuple[int, tuple[int, ...]]] = [(1, (0, 0, 0))]
+    for axis, size in enumerate(task.batch):
+        steps = tuple(layout.strides[axis] for layout in layouts)
+        if axes[-1][0] == 1 or axes[-1][1] == tuple(size * step for step in steps):
+            axes[-1] = (axes[-1][0] * size, steps)
+        elif size > 1:
+            axes.append((size, steps))
+    *outer, (groups, group_steps) = axes
+    by_rows = [is_readable(layout, task.dtype) for layout in layouts]
+    a, b, out = map(_matrix, layouts, by_rows, group_steps)
+    orders = K_IN_COLUMNS if by_rows[0] else K_IN_ROWS, K_IN_ROWS if by_rows[1] else K_IN_COLUMNS
+    kernel = plan(Product(a, b, out, *orders), groups)
+    if not outer:
+        return kernel
+
+    def run(a: int, b: int, bias: int, out: int) -> None:
+        for index in itertools.product(*(range(size) for size, _ in outer)):
+            moves = [
+                [at * step for step in steps] for at, (_, steps) in zip(index, outer, strict=True)
+            ]
+            a_move, b_move, out_move = map(sum, zip(*moves, strict=True))
+            kernel(a + a_move, b + b_move, 0, out + out_move)
+
+    return run
+
+
+def _matrix(layout: Layout, by_rows: bool, group_step: int) -> Matrix:
+    outer, inner = (-2, -1) if by_rows else (-1, -2)
+    grid = [(layout.shape[outer], layout.strides[outer])]
+    return plain(grid, layout.shape[inner], group_step=group_step)
+
+
+def _transposed(layout: Layout) -> Layout:
+    shape, strides = ((*axes[:-2], axes[-1], axes[-2]) for axes in layout[:2])
+    return Layout(shape, strides, layout.pointer_align)

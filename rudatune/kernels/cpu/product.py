@@ -1,0 +1,219 @@
+"""Planning the main loop: block sizes, scratch memory, and the threads' shares."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rudatune.kernels.cpu.compiler import routine_address
+from rudatune.kernels.cpu.gather import ROW_TABLES, SEGMENT_BYTES
+from rudatune.kernels.cpu.host import (
+    CACHE_LINE,
+    Host,
+    Kernel,
+    ceil_div,
+    even_block,
+    odd_lines,
+)
+from rudatune.kernels.cpu.launch import Launch, PartialSums
+from rudatune.kernels.cpu.main_loop import (
+    K_IN_COLUMNS,
+    K_IN_ROWS,
+    K_IN_ROWS_UNPACKED,
+    Loop,
+    Scratch,
+    run_items,
+)
+from rudatune.kernels.cpu.matrix import MATRIX, Matrix, plain, record_type
+from rudatune.kernels.cpu.packing import CopyRows, TransposeRows
+from rudatune.kernels.cpu.register_tile import UNROLL, LanewiseTile, ProductTile
+from rudatune.kernels.cpu.shares import Extent, Span, split_work
+from rudatune.kernels.cpu.simd import WORD
+from rudatune.kernels.cpu.threads import lay_out, useful_threads
+
+ROWS_PER_ITEM = 1536  # enough to pay for packing b, and few enough to stay in the last cache
+PACKED_A_BYTES = 1 << 20
+ALL_PACKED_A_BYTES = 16 << 20  # over the threads
+LONGEST_CHAIN = 1024  # blocks added one after another; more would let rounding errors grow
+LONGEST_BLOCK = 4096
+
+Tile = ProductTile | LanewiseTile
+
+
+class Product(NamedTuple):
+    """`out = a @ b` for each group."""
+
+    a: Matrix
+    b: Matrix
+    out: Matrix
+    a_order: int
+    b_order: int
+
+    @property
+    def depth(self) -> int:
+        return self.a.columns if self.a_order == K_IN_COLUMNS else self.a.rows
+
+
+_PRODUCT = record_type(Product._fields, a=MATRIX, b=MATRIX, out=MATRIX)
+_ITEM = record_type(
+    [
+        *("product", "out_offset", "first_group", "groups", "first_row", "rows"),
+        *("first_column", "columns", "first_k", "depth"),
+    ]
+)
+
+
+class Blocks(NamedTuple):
+    depth: int
+    columns: int
+    rows: int
+
+
+def cache_blocks(products: Sequence[Product], tile: ProductTile, depth: int, host: Host) -> Blocks:
+    """Blocks of about `depth`, or deeper if the result is narrow, in half of the L2 cache."""
+    elements = host.l2_bytes // 2 // tile.itemsize
+    whole_depth = max(product.depth for product in products)
+    columns = max(product.out.run for product in products)
+    column_block = even_block(columns, elements // max(min(depth, whole_depth), 64), tile.width)
+    if products[0].a_order == K_IN_COLUMNS:
+        deepest = min(max(elements // column_block, depth), LONGEST_BLOCK)
+        return Blocks(even_block(whole_depth, deepest, UNROLL), column_block, ROWS_PER_ITEM)
+    depth_block = even_block(whole_depth, depth, UNROLL)
+    packed_bytes = min(PACKED_A_BYTES, ALL_PACKED_A_BYTES // host.threads)
+    rows = min(packed_bytes // (depth_block * tile.itemsize), ROWS_PER_ITEM)
+    return Blocks(depth_block, column_block, rows)
+
+
+def plan_products(
+    products: Sequence[Product],
+    groups: int,
+    tile: Tile,
+    blocks: Blocks,
+    host: Host,
+    *,
+    splits_depth: bool = False,
+) -> Kernel:
+    """A kernel for products that write separate parts of one result.
+
+    If `splits_depth`, threads may take parts of one long sum. That needs a single product with
+    no bias, whose result has evenly spaced rows.
+    """
+    work = sum(
+        each.out.rows * ceil_div(each.out.run, tile.lanes) * (each.depth + 8) for each in products
+    )
+    threads, out = useful_threads(host.threads, groups * work), products[0].out
+    row_bytes = out.run * tile.itemsize
+    out_bytes = groups * out.rows * row_bytes
+    most_parts = PartialSums.most_parts(out_bytes) if splits_depth else 1
+    shares = [_shares(each, groups, tile, blocks, threads, most_parts) for each in products]
+    items, parts = _list_items(shares, out_bytes), len(shares[0][-1])
+    if parts > 1:
+        dense = plain([(out.rows, row_bytes)], out.run, group_step=out.rows * row_bytes)
+        products = [products[0]._replace(out=dense)]
+    blocks = blocks._replace(rows=int(items["rows"].max()))
+    zeros = np.zeros(_longest_padding(products, tile, blocks), np.uint8)
+    loop = _describe_loop(products, tile, blocks, zeros.ctypes.data, host)
+    offsets, size = lay_out(_scratch_sizes(products, loop, blocks))
+    fixed = (loop, Scratch(*offsets), np.array(products, _PRODUCT))
+    launch = Launch(run_items, fixed, items, size, threads, host, keeps=zeros)
+    if parts == 1:
+        return launch
+    steps = (out.group_step, out.x.step, tile.itemsize)
+    return PartialSums(launch, parts, (groups, out.rows, out.run), steps, tile.itemsize)
+
+
+def _shares(
+    product: Product, groups: int, tile: Tile, blocks: Blocks, threads: int, most_parts: int
+) -> list[list[Span]]:
+    rows, chain = product.out.rows, ceil_div(max(product.depth, 1), blocks.depth)
+    depth_parts = min(ceil_div(chain, LONGEST_CHAIN), most_parts)
+    # A cut costs a second reading of the other operand, or a partial sum.
+    return split_work(
+        threads,
+        Extent(groups, 1, cost=0),
+        Extent(rows, tile.rows, cost=8, parts=ceil_div(rows, blocks.rows)),
+        Extent(product.out.run, tile.width, cost=8),
+        Extent(product.depth, UNROLL, cost=32, parts=depth_parts, most_parts=most_parts),
+    )
+
+
+def _list_items(shares: list[list[list[Span]]], part_bytes: int) -> Any:
+    items = []
+    for product, (groups, rows, columns, depths) in enumerate(shares):
+        choices = itertools.product(groups, enumerate(rows), columns, enumerate(depths))
+        for group, (turn, row), column, (part, k) in choices:
+            item = (product, part * part_bytes, *group, *row, *column, *k)
+            items.append((turn / len(rows), item))
+    # Products whose rows interleave in memory take turns, so that they meet in the cache.
+    items.sort(key=lambda pair: pair[0])
+    return np.array([item for _, item in items], _ITEM)
+
+
+def _describe_loop(
+    products: Sequence[Product], tile: Tile, blocks: Blocks, zeros: int, host: Host
+) -> Loop:
+    vectors = {"itemsize": tile.itemsize, "lanes": tile.lanes}
+    b_orders = {product.b_order for product in products}
+    routines = (
+        tile,
+        CopyRows(**vectors, width=tile.rows) if products[0].a_order == K_IN_ROWS else None,
+        CopyRows(**vectors, width=tile.width) if K_IN_ROWS in b_orders else None,
+        TransposeRows(**vectors, width=tile.width) if K_IN_COLUMNS in b_orders else None,
+    )
+    tile_at, copy_a, copy_b, transpose_b = (
+        routine_address(routine, host.folder) if routine else 0 for routine in routines
+    )
+    panel_row = tile.width * tile.itemsize
+    b_steps = panel_row, odd_lines(blocks.depth * panel_row)
+    if products[0].b.taps > 1 and products[0].b.run % tile.width:
+        b_steps = odd_lines(blocks.columns * tile.itemsize + panel_row), panel_row
+    longest_table = max(blocks.rows + 3 * tile.rows, blocks.depth, blocks.columns)
+    return Loop(
+        tile=tile_at,
+        copy_a=copy_a,
+        copy_b=copy_b,
+        transpose_b=transpose_b,
+        zeros=zeros,
+        itemsize=tile.itemsize,
+        tile_rows=tile.rows,
+        tile_width=tile.width,
+        depth_block=blocks.depth,
+        column_block=blocks.columns,
+        a_slab_step=odd_lines(blocks.depth * tile.rows * tile.itemsize),
+        b_row_step=b_steps[0],
+        b_panel_step=b_steps[1],
+        pitch=odd_lines(longest_table * WORD),
+    )
+
+
+def _longest_padding(products: Sequence[Product], tile: Tile, blocks: Blocks) -> int:
+    if not any(product.a.padded or product.b.padded for product in products):
+        return 0
+    channels = products[0].out.run if isinstance(tile, LanewiseTile) else 0
+    return max(blocks.depth, blocks.columns, channels) * tile.itemsize + CACHE_LINE
+
+
+def _scratch_sizes(products: Sequence[Product], loop: Loop, blocks: Blocks) -> Scratch:
+    a, b = products[0].a, products[0].b
+    a_segments = ceil_div(blocks.depth, a.run) + 1
+    b_segments = ceil_div(blocks.columns, max(b.run, 1)) + 1
+    panels = ceil_div(blocks.columns, loop.tile_width)
+    packs_b = any(product.b_order != K_IN_ROWS_UNPACKED for product in products)
+    packs_a = products[0].a_order == K_IN_ROWS
+    cut_runs = max(
+        loop.tile_rows * a_segments * a.run * (a.span > 1), blocks.depth * b.run * (b.span > 1)
+    )
+    return Scratch(
+        packed_b=packs_b * max(panels * loop.b_panel_step, blocks.depth * loop.b_row_step),
+        packed_a=packs_a * ceil_div(blocks.rows, loop.tile_rows) * loop.a_slab_step,
+        a_rows=ROW_TABLES * loop.pitch,
+        out_rows=loop.pitch,
+        source_rows=ROW_TABLES * loop.pitch,
+        a_segments=a_segments * SEGMENT_BYTES,
+        source_segments=max(b_segments, 2) * SEGMENT_BYTES,
+        redirected=max(a_segments * loop.tile_rows * WORD, loop.pitch),
+        cut_runs=cut_runs * loop.itemsize,
+    )

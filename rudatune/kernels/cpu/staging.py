@@ -1,0 +1,141 @@
+"""Copying operands that a kernel cannot read where they lie, a part of the batch at a time.
+
+The kernels take float32 and float64 with contiguous channels, and contiguous weights.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+import attrs
+import numpy as np
+
+from rudatune.errors import Unsupported
+from rudatune.kernels.cpu.host import Host, Kernel, even_block
+from rudatune.kernels.cpu.views import Array, float_type, store_rounded, view_of, widened
+from rudatune.kernels.tasks import ITEMSIZE, ConvTask, DType, Layout
+
+CHUNK_BYTES = 8 << 20
+ALLOWANCE_BYTES = 16 << 20  # beyond the operands' own size; the kernel needs some too
+
+
+def compute_type(dtype: DType) -> DType:
+    return "float64" if dtype == "float64" else "float32"
+
+
+def is_readable(layout: Layout, dtype: DType, axis: int = -1) -> bool:
+    """Whether it holds aligned floats that a kernel computes in, contiguous along `axis`."""
+    itemsize = ITEMSIZE[dtype]
+    steps = [step for size, step in zip(layout.shape, layout.strides, strict=True) if size > 1]
+    return (
+        itemsize >= 4
+        and not any(step % itemsize for step in (1 << layout.pointer_align, *steps))
+        and (layout.shape[axis] == 1 or layout.strides[axis] == itemsize)
+    )
+
+
+def dense(shape: Sequence[int], itemsize: int) -> Layout:
+    steps = (itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    return Layout(tuple(shape), tuple(steps), 4)
+
+
+def check_workspace(needed: int, layouts: Sequence[Layout], dtype: DType) -> None:
+    own = sum(math.prod(layout.shape) for layout in layouts) * ITEMSIZE[dtype]
+    if needed > own + ALLOWANCE_BYTES:
+        raise Unsupported(f"converting its operands would take {needed >> 20} MB at once")
+
+
+def plan_staged_conv(
+    plan: Callable[[ConvTask, Host], Kernel], task: ConvTask, host: Host
+) -> Kernel:
+    """`plan`'s kernel for any layouts and dtype."""
+    layouts, weights_at = (task.a, task.b, task.out), 2 if task.conv_pass == "wgrad" else 1
+    copies = [not is_readable(layout, task.dtype) for layout in layouts]
+    copies[weights_at] |= not layouts[weights_at].is_contiguous(ITEMSIZE[task.dtype])
+    if not any(copies) and (task.bias is None or is_readable(task.bias, task.dtype)):
+        return plan(task, host)
+    return _StagedConv(plan, task, host, copies, weights_at)
+
+
+class _StagedConv:
+    def __init__(
+        self,
+        plan: Callable[[ConvTask, Host], Kernel],
+        task: ConvTask,
+        host: Host,
+        copies: list[bool],
+        weights_at: int,
+    ) -> None:
+        self._task, self._copies, self._weights_at = task, copies, weights_at
+        self._layouts, batch = (task.a, task.b, task.out), task.problem.batch
+        dtype = compute_type(task.dtype)
+        self._float = float_type(itemsize := ITEMSIZE[dtype])
+        sizes = [math.prod(each.shape) * itemsize for each in self._layouts]
+        weight_bytes = sizes[weights_at]
+        image_bytes = sum(sizes[at] // batch for at in range(3) if copies[at] and at != weights_at)
+        self._images = min(even_block(batch, CHUNK_BYTES // max(image_bytes, 1), 1), batch)
+        if weights_at == 2 and self._images < batch:
+            copies[2], weight_bytes = True, 2 * weight_bytes  # a part's sum, and the total
+        needed = self._images * image_bytes + copies[weights_at] * weight_bytes
+        check_workspace(needed, self._layouts, task.dtype)
+
+        def planned(images: int) -> Kernel:
+            staged = []
+            for at, layout in enumerate(self._layouts):
+                shape = layout.shape if at == weights_at else (images, *layout.shape[1:])
+                staged.append(
+                    dense(shape, itemsize) if copies[at] else layout._replace(shape=shape)
+                )
+            part = attrs.evolve(
+                task,
+                problem=attrs.evolve(task.problem, batch=images),
+                dtype=dtype,
+                a=staged[0],
+                b=staged[1],
+                bias=task.bias and dense(task.bias.shape, itemsize),
+                out=staged[2],
+            )
+            return plan(part, host)
+
+        self._kernels = {each: planned(each) for each in {self._images, batch % self._images} - {0}}
+
+    def __call__(self, a: int, b: int, bias: int, out: int) -> None:
+        task = self._task
+        first, second, result = map(
+            functools.partial(view_of, dtype=task.dtype), (a, b, out), self._layouts
+        )
+        chunks = [slice(at, at + self._images) for at in range(0, len(first), self._images)]
+        if self._weights_at == 2:
+            self._sum_chunks(first, second, result, chunks)
+            return
+        weights = self._staged(1, second)
+        addend = task.bias and widened(view_of(bias, task.bias, task.dtype), self._float)
+        for chunk in chunks:
+            target = (
+                np.empty(result[chunk].shape, self._float) if self._copies[2] else result[chunk]
+            )
+            self._run(self._staged(0, first[chunk]), weights, addend, target)
+            if self._copies[2]:
+                store_rounded(result[chunk], target)
+            del target
+
+    def _sum_chunks(self, x: Array, grad: Array, result: Array, chunks: list[slice]) -> None:
+        total = np.empty(result.shape, self._float) if self._copies[2] else result
+        part = np.empty_like(total) if len(chunks) > 1 else total
+        for chunk in chunks:
+            target = part if chunk.start else total
+            self._run(self._staged(0, x[chunk]), self._staged(1, grad[chunk]), None, target)
+            if chunk.start:
+                with np.errstate(all="ignore"):
+                    total += part
+        if self._copies[2]:
+            store_rounded(result, total)
+
+    def _staged(self, position: int, view: Array) -> Array:
+        return widened(view, self._float) if self._copies[position] else view
+
+    def _run(self, a: Array, b: Array, bias: Array | None, out: Array) -> None:
+        bias_at = 0 if bias is None else bias.ctypes.data
+        self._kernels[len(a)](a.ctypes.data, b.ctypes.data, bias_at, out.ctypes.data)

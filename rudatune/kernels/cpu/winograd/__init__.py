@@ -1,0 +1,1 @@
+"""Winograd's convolutions, which trade multiplications for additions."""

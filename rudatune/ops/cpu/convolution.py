@@ -1,0 +1,109 @@
+"""The candidates of the three convolution passes on the CPU."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from rudatune import Device, Space, Tunable, TunableSet
+from rudatune.kernels.cpu.col2im import plan_col2im
+from rudatune.kernels.cpu.depthwise import WIDEST_GROUP, plan_depthwise
+from rudatune.kernels.cpu.fallback import plan_conv_fallback
+from rudatune.kernels.cpu.implicit_gemm import plan_implicit_gemm, register_tiles
+from rudatune.kernels.cpu.staging import compute_type, dense, plan_staged_conv
+from rudatune.kernels.cpu.winograd.plans import plan_winograd
+from rudatune.kernels.tasks import ITEMSIZE, ConvPass, ConvProblem, ConvTask
+from rudatune.ops.cpu.candidates import Planner, compile_ahead, current_host, run_conv
+from rudatune.ops.cpu.tiles import Candidate, rank_tiles
+from rudatune.ops.keys import ConvKey, conv_key
+
+
+def conv_tunables(device: Device, conv_pass: ConvPass) -> Any:
+    tiles = [{"rows": rows, "vectors": count} for rows, count in register_tiles(current_host())]
+    families: list[tuple[str, Callable[..., Any], list[dict[str, Any]]]] = [
+        ("implicit_gemm", plan_implicit_gemm, tiles),
+        ("depthwise", plan_depthwise, [] if conv_pass == "wgrad" else [{"rows": 3}, {"rows": 6}]),
+        ("winograd", plan_winograd, [{"tile": 4}, {"tile": 2}]),
+    ]
+    if conv_pass == "dgrad":
+        families.append(("gemm_col2im", functools.partial(plan_col2im, uses_blas=False), []))
+        families.append(("blas_col2im", functools.partial(plan_col2im, uses_blas=True), []))
+
+    tunables: Any = TunableSet(conv_key, name=f"cpu.{conv_pass}", read_only=(0, 1, 2))
+    tunables = tunables.with_(Tunable("fallback", functools.partial(run_conv, plan_conv_fallback)))
+    for name, plan, configs in families:
+        make, prepare = functools.partial(_make, plan), functools.partial(_prepare, plan, conv_pass)
+        if configs:
+            tunables = tunables.with_space(name, Space.of(configs), make, prepare=prepare)
+        else:
+            tunables = tunables.with_(Tunable(name, make(), prepare=prepare))
+    return tunables.with_heuristic(functools.partial(_likely_first, conv_pass))
+
+
+def _planner(plan: Callable[..., Any], config: dict[str, Any]) -> Planner:
+    return functools.partial(plan_staged_conv, functools.partial(plan, **config))
+
+
+def _make(plan: Callable[..., Any], **config: Any) -> Callable[..., None]:
+    return functools.partial(run_conv, _planner(plan, config))
+
+
+def _prepare(plan: Callable[..., Any], conv_pass: ConvPass, key: ConvKey, **config: Any) -> None:
+    """Compiles by planning a member of the key's bucket."""
+    problem = ConvProblem(
+        batch=1,
+        in_channels=key.in_channels // key.groups * key.groups,
+        out_channels=key.out_channels // key.groups * key.groups,
+        in_spatial=key.in_spatial,
+        kernel=key.kernel,
+        stride=key.stride,
+        padding=key.padding,
+        dilation=key.dilation,
+        groups=key.groups,
+    )
+    dtype = compute_type(key.dtype)
+    shapes = problem.input_shape, problem.weight_shape, problem.output_shape
+    x, weights, y = (dense(shape, ITEMSIZE[dtype]) for shape in shapes)
+    by_pass = {"forward": (x, weights, y), "dgrad": (y, weights, x), "wgrad": (x, y, weights)}
+    a, b, out = by_pass[conv_pass]
+    task = ConvTask(
+        conv_pass=conv_pass, problem=problem, dtype=dtype, tf32=False, a=a, b=b, bias=None, out=out
+    )
+    compile_ahead(_planner(plan, config), task)
+
+
+def _likely_first(
+    conv_pass: ConvPass, key: ConvKey, tunables: Sequence[Candidate]
+) -> Iterator[Candidate]:
+    def family(name: str) -> list[Candidate]:
+        return [each for each in tunables if each.name.partition("[")[0] == name]
+
+    c_in, c_out = key.in_channels // key.groups, key.out_channels // key.groups
+    taps = math.prod(key.kernel)
+    columns = {"forward": c_out, "dgrad": c_in, "wgrad": taps * c_in}[conv_pass]
+    implicit = rank_tiles(family("implicit_gemm"), columns, key.dtype)[:2]
+    col2im = [*family("gemm_col2im"), *family("blas_col2im")] if taps > 1 and c_in <= 16 else []
+    winograd = family("winograd") if _winograd_applies(key, min(c_in, c_out)) else []
+
+    if c_in == c_out <= WIDEST_GROUP and key.groups > 1:
+        yield from family("depthwise")
+    if c_in <= 4 and c_out >= 16:
+        yield from col2im
+    if _winograd_should_win(key, min(c_in, c_out)):
+        yield from winograd[::-1] if key.batch * math.prod(key.in_spatial) < 256 else winograd
+    yield from implicit
+    yield from winograd
+    yield from col2im
+
+
+def _winograd_applies(key: ConvKey, channels: int) -> bool:
+    overlaps = any(kernel > stride for kernel, stride in zip(key.kernel, key.stride, strict=True))
+    is_small = max(key.kernel) <= 5 and max(key.stride) <= 2 and len(key.kernel) <= 2
+    return overlaps and is_small and max(key.dilation) == 1 and channels >= 8
+
+
+def _winograd_should_win(key: ConvKey, channels: int) -> bool:
+    """With few pixels, transforming the weights costs more than the products save."""
+    return max(key.stride) == 1 and channels >= 16 and key.batch * math.prod(key.in_spatial) >= 64

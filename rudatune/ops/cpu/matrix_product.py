@@ -1,0 +1,79 @@
+"""The candidates of `matmul` on the CPU: BLAS, and our own kernels in either orientation."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from rudatune import Device, Space, Tunable, TunableSet
+from rudatune.kernels.cpu.fallback import plan_matmul_fallback
+from rudatune.kernels.cpu.implicit_gemm import register_tiles
+from rudatune.kernels.cpu.matmul import (
+    MOST_STREAMED_ROWS,
+    plan_blas,
+    plan_gemm,
+    plan_staged_matmul,
+    plan_streamed,
+)
+from rudatune.kernels.cpu.staging import compute_type, dense
+from rudatune.kernels.tasks import ITEMSIZE, Layout, MatmulTask
+from rudatune.ops.cpu.candidates import Planner, compile_ahead, current_host, run_matmul
+from rudatune.ops.cpu.tiles import Candidate, rank_tiles
+from rudatune.ops.keys import MatmulKey, Order, matmul_key
+
+SKINNY = 256  # beyond this many rows and columns, swapping the operands gains nothing
+
+
+def matmul_tunables(device: Device) -> Any:
+    tiles = [{"rows": rows, "vectors": count} for rows, count in register_tiles(current_host())]
+    gemms = [{**tile, "swap": swap} for swap in (False, True) for tile in tiles]
+    streams = [{"depth": depth, "swap": swap} for swap in (False, True) for depth in (8, 32)]
+    tunables: Any = TunableSet(matmul_key, name="cpu.matmul", read_only=(0, 1))
+    tunables = tunables.with_(
+        Tunable("fallback", functools.partial(run_matmul, plan_matmul_fallback))
+    )
+    tunables = tunables.with_(Tunable("blas", _make(plan_blas)))
+    for name, plan, configs in (("gemm", plan_gemm, gemms), ("streamed", plan_streamed, streams)):
+        make, prepare = functools.partial(_make, plan), functools.partial(_prepare, plan)
+        tunables = tunables.with_space(name, Space.of(configs), make, prepare=prepare)
+    return tunables.with_heuristic(_likely_first)
+
+
+def _planner(plan: Callable[..., Any], swap: bool = False, **config: Any) -> Planner:
+    return functools.partial(plan_staged_matmul, functools.partial(plan, **config), swaps=swap)
+
+
+def _make(plan: Callable[..., Any], **config: Any) -> Callable[..., None]:
+    return functools.partial(run_matmul, _planner(plan, **config))
+
+
+def _prepare(plan: Callable[..., Any], key: MatmulKey, **config: Any) -> None:
+    """Compiles by planning a small product with the key's layouts."""
+    dtype, side = compute_type(key.dtype), MOST_STREAMED_ROWS
+
+    def square(order: Order) -> Layout:
+        layout = dense((side, side), ITEMSIZE[dtype])
+        is_kept = order == "column" and dtype == key.dtype
+        return layout._replace(strides=layout.strides[::-1]) if is_kept else layout
+
+    a, b, out = map(square, (key.a_order, key.b_order, key.out_order))
+    task = MatmulTask(batch=(), m=side, n=side, k=side, dtype=dtype, tf32=False, a=a, b=b, out=out)
+    compile_ahead(_planner(plan, **config), task)
+
+
+def _likely_first(key: MatmulKey, tunables: Sequence[Candidate]) -> Iterator[Candidate]:
+    def family(name: str, swap: bool) -> list[Candidate]:
+        return [t for t in tunables if t.name.startswith(f"{name}[") and t.meta["swap"] == swap]
+
+    # BLAS is never far from the best, and has nothing to compile.
+    yield from (each for each in tunables if each.name == "blas")
+    sides = (
+        (False, key.m, key.n, key.b_order == "row"),
+        (True, key.n, key.m, key.a_order == "column"),
+    )
+    for swap, rows, columns, has_contiguous_rows in sides:
+        if rows <= MOST_STREAMED_ROWS and rows < columns and has_contiguous_rows:
+            yield from family("streamed", swap)
+        if swap == (key.out_order == "column") or min(rows, columns) <= SKINNY:
+            yield from rank_tiles(family("gemm", swap), columns, key.dtype)[:2]

@@ -1,0 +1,25 @@
+"""Which register tile suits a result of some width."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+
+from rudatune import Tunable
+from rudatune.kernels.cpu.host import ceil_div, native_target
+from rudatune.kernels.cpu.staging import compute_type
+from rudatune.kernels.tasks import ITEMSIZE, DType
+
+Candidate = Tunable[Callable[..., None]]
+
+_SUMS_IN_FLIGHT = 10  # with fewer, a multiply-add waits for the one before it
+
+
+def rank_tiles(candidates: Iterable[Candidate], columns: int, dtype: DType) -> list[Candidate]:
+    """Best first. Tiles that fill the pipelines tie, and keep their order."""
+    needed = ceil_div(columns * ITEMSIZE[compute_type(dtype)], native_target().vector_bytes)
+
+    def sums(candidate: Candidate) -> int:
+        rows, vectors = candidate.meta["rows"], candidate.meta["vectors"]
+        return int(min(rows * min(vectors, needed), _SUMS_IN_FLIGHT))
+
+    return sorted(candidates, key=sums, reverse=True)
