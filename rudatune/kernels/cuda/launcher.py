@@ -18,7 +18,6 @@ from rudatune.kernels.cuda.driver_calls import checked
 from rudatune.kernels.cuda.plans import Buffer, Gpu, Launch, Plan
 from rudatune.kernels.cuda.tensor_maps import encoder
 
-_DEFAULT_SHARED_BYTES = 48 * 1024
 _KEPT_WORKSPACE_BYTES = 2**28  # by the pool between calls; the rest goes back to the system
 
 # Takes the address of each `Buffer`, and a stream's handle.
@@ -122,7 +121,7 @@ class Launcher:
     def _load_kernel(self, variant: Variant, cubin_folder: Path | None) -> Any:
         cubin = cached_cubin(variant, cubin_folder)
         kernel = ObjectCode.from_cubin(cubin.image).get_kernel(cubin.entry)
-        if variant.shared_bytes > _DEFAULT_SHARED_BYTES:
+        if variant.shared_bytes:  # the default limit is 48 KiB, less what the assembler sets aside
             limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             checked(
                 driver.cuKernelSetAttribute(

@@ -32,9 +32,8 @@ from tests.cuda.ops.arrays import (
     to_host,
 )
 
-# The precisions in which `test_candidates` has compiled each pass.
 PRECISION = {"dgrad": "float16", "forward": "bfloat16", "wgrad": "float32"}
-SMALL = problem((4, 4), (16, 64), 3, padding=1)
+SMALL = problem((4, 3), (16, 64), (2, 1), padding=(1, 0), batch=1)
 STEM = SCENARIOS["stem"]  # its three channels are repacked, so it needs a workspace
 
 
@@ -109,16 +108,17 @@ def test_an_empty_batch_and_an_empty_sum_tune_nothing():
 
 def test_elements_at_odd_addresses_are_refused_before_a_kernel_could_fault():
     records = np.zeros((4, 4), [("tag", np.uint8), ("value", np.float32)])
-    with pytest.raises(TuningError, match="only at multiples of 4 bytes"):
+    with configure(mode="off"), pytest.raises(TuningError, match="only at multiples of 4 bytes"):
         ops.matmul(to_device(records["value"]), to_device(np.ones((4, 4), np.float32)))
 
 
 def test_a_warm_call_only_enqueues(emulated):
     operands, _ = dgrad_operands(STEM)
     out = nans(STEM.input_shape, np.float16)
-    run_pass("dgrad", STEM, *operands, out=out)
-    with emulated.counting() as counters:
+    with configure(mode="off"):
         run_pass("dgrad", STEM, *operands, out=out)
+        with emulated.counting() as counters:
+            run_pass("dgrad", STEM, *operands, out=out)
     calls = counters.driver_calls
     assert counters.launches > 0
     assert not [name for name in calls if "Synchronize" in name or "Memcpy" in name]

@@ -4,12 +4,17 @@ Each meets each operation in one precision; `RUDATUNE_TEST_EXHAUSTIVE=1` runs it
 and on every scenario.
 """
 
+import contextlib
 import itertools
 
+import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
-from rudatune import ops
+from rudatune import Unsupported, ops
 from rudatune.kernels.cuda.gemm.catalog import TILES
+from rudatune.ops.convolution import conv_call
 from rudatune.testing import each_candidate
 from tests.cuda.kernels.answers import (
     DTYPES,
@@ -22,18 +27,19 @@ from tests.cuda.kernels.answers import (
     random,
 )
 from tests.cuda.kernels.running import EXHAUSTIVE, PASSES
-from tests.cuda.ops.arrays import arch, conv_operands, nans, run_pass, to_device, to_host
+from tests.cuda.ops.arrays import (
+    arch,
+    conv_operands,
+    nans,
+    options_of,
+    run_pass,
+    to_device,
+    to_host,
+)
 
 # More than one tile along m or n, more steps than any ring has stages, and ragged edges.
 WIDE = problem((9, 8), (40, 136), (2, 1), padding=(1, 0), batch=2)
-CONV_CASES = [
-    ("dgrad", "float16"),
-    ("dgrad", "float32"),
-    ("forward", "bfloat16"),
-    ("forward", "float64"),
-    ("wgrad", "tf32"),
-]
-MATMUL_CASES = ["float16", "float32"]
+CONV_CASES = [("dgrad", "float16"), ("forward", "bfloat16"), ("wgrad", "tf32")]
 
 
 def methods_that_run(precision):
@@ -89,7 +95,40 @@ def test_every_convolution_candidate_matches_float64(conv_pass, precision):
         check_conv(conv_pass, precision, conv, label)
 
 
-@pytest.mark.parametrize("precision", DTYPES if EXHAUSTIVE else MATMUL_CASES)
+@st.composite
+def convolutions(draw):
+    axes = []
+    for _ in range(draw(st.integers(1, 2))):
+        kernel, stride, dilation = (draw(st.integers(1, most)) for most in (4, 3, 3))
+        padding = draw(st.tuples(st.integers(0, 4), st.integers(0, 4)))
+        size = max(1, dilation * (kernel - 1) + 1 - sum(padding)) + draw(st.integers(0, 6))
+        axes.append((size, kernel, stride, padding, dilation))
+    size, *options = zip(*axes, strict=True)
+    groups = draw(st.sampled_from([1, 1, 2, 3]))
+    channels = [groups * draw(st.sampled_from([1, 3, 8, 20, 64])) for _ in range(2)]
+    return problem(size, channels, *options, groups=groups, batch=draw(st.integers(1, 3)))
+
+
+@settings(max_examples=600 if EXHAUSTIVE else 60)
+@given(st.sampled_from(CONV_CASES), convolutions(), st.integers(0, 2**16))
+def test_any_candidate_matches_float64_on_any_shape(case, conv, seed):
+    conv_pass, precision = case
+    operands = conv_operands(conv_pass, conv, precision)
+    a, b, bias = map(to_device, operands)
+    want = convolve(conv_pass, conv, *operands)
+    out, shape = nans(want.shape, DTYPES[precision]), () if conv_pass == "forward" else want.shape
+    keywords = {"bias": bias, "out": out, "tf32": precision == "tf32"}
+    _, tunables, inputs = conv_call(conv_pass, a, b, shape, options_of(conv), **keywords)
+    candidates = list(tunables._spec)
+    np.random.default_rng(seed).shuffle(candidates)
+    for tunable in candidates:
+        with contextlib.suppress(Unsupported):
+            tunable.fn(*inputs)
+            break
+    assert_close(to_host(out), want, precision, tunable.name)
+
+
+@pytest.mark.parametrize("precision", DTYPES if EXHAUSTIVE else ["float16"])
 def test_every_matmul_candidate_matches_float64(precision):
     for a_shape, b_shape in [((136, 200), (200, 40)), ((2, 1, 5, 19), (3, 19, 11))]:
         a, b = random(a_shape, precision), random(b_shape, precision, seed=1)

@@ -1,11 +1,19 @@
 """Whole programs in processes of their own: the examples, and older devices."""
 
+import os
+import pickle
 import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+from rudatune import get_device
+from rudatune.ops.cuda import conv_tunables
+from rudatune.ops.keys import key_of_conv
+from tests.cuda.kernels.answers import SCENARIOS
+from tests.cuda.kernels.running import conv_task
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
 
@@ -62,7 +70,7 @@ def test_the_dgrad_example_keeps_float32_off_the_tensor_cores():
 
 
 def test_the_heuristics_example_prints_the_pool_and_what_each_strategy_loses():
-    output = example("heuristics.py", "--dtype", "float32", "--sizes", "40x72x32")
+    output = example("heuristics.py", "--dtype", "float16", "--sizes", "24x40x16")
     assert len(re.findall(r"^simple_\S+ +(compute|balanced|memory|latency)", output, re.M)) >= 20
     rows = re.findall(r"^  (\w+) +simple_\S+ +correct .* loses +-?\d+%$", output, re.MULTILINE)
     assert rows == ["size", "compute", "memory", "latency"]
@@ -73,3 +81,21 @@ def test_a_second_process_tunes_nothing_and_compiles_nothing(run_emulated, tmp_p
     first, second = (run_emulated(COUNT_COMPILES, env=env) for _ in range(2))
     assert (first.stdout.strip(), first.stderr.count(":compiling ")) == ("1", 4)  # with a repack
     assert (second.stdout.strip(), second.stderr.count(":compiling ")) == ("0", 0)
+
+
+def test_prepare_compiles_in_a_process_that_has_no_device(tmp_path):
+    prepare = conv_tunables(get_device("cuda"), "dgrad")._spec.find("depthwise[strip=2]").prepare
+    key = key_of_conv(conv_task("dgrad", SCENARIOS["depthwise"], "float16"))
+    env = {name: value for name, value in os.environ.items() if "EMULATOR" not in name}
+    subprocess.run(
+        [
+            sys.executable,
+            "-c",
+            "import pickle, sys; f, key = pickle.load(sys.stdin.buffer); f(key)",
+        ],
+        input=pickle.dumps((prepare, key)),
+        cwd=EXAMPLES.parent,
+        env=env | {"RUDATUNE_CACHE_DIR": str(tmp_path), "CUDA_VISIBLE_DEVICES": ""},
+        check=True,
+    )
+    assert len(list(tmp_path.rglob("*.cubin"))) == 1
