@@ -12,8 +12,10 @@ BEAT_SECONDS = 1.0
 
 
 class FileLease:
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    """A `passing` lease takes its file along when it ends, so that keys leave none behind."""
+
+    def __init__(self, path: Path, *, passing: bool = False) -> None:
+        self._path, self._is_passing = path, passing
         self._lock: Any = None
         self._last_beat = 0.0
         self._process = os.getpid()
@@ -48,6 +50,9 @@ class FileLease:
     def release(self) -> None:
         # A forked child shares the lock, and must not free it under its parent.
         if self._lock is not None and self._process == os.getpid():
+            with contextlib.suppress(OSError):
+                if self._is_passing:
+                    self._path.unlink()
             with contextlib.suppress(OSError):
                 self._lock.release()
             self._lock = None

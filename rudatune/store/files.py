@@ -71,8 +71,7 @@ class FileStore:
                     yield record
 
     def key_lease(self, address: Address) -> Lease:
-        digest = address.digest
-        return FileLease(self.folder / "locks" / digest[:2] / f"{digest}.lock")
+        return FileLease(self.folder / "locks" / f"{address.digest}.lock", passing=True)
 
     def device_lease(self, unit: str) -> Lease:
         return FileLease(self.folder / "locks" / f"{_safe_name(f'{unit}@{platform.node()}')}.lock")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dis
 import functools
 import os
@@ -28,16 +29,20 @@ class Builds:
             return self._built[name]
         except KeyError:
             pass
-        lock_name = (os.getpid(), name)  # a forked child must not wait for its parent's thread
+        # A list or a dict is the same argument if it is the same object, or else an equal one.
+        by_value = (device, _identify(build, 0, True), _identify(args, 0, True))
+        with contextlib.suppress(KeyError):
+            return self._built[by_value]
+        lock_name = (os.getpid(), by_value)  # a forked child must not wait for its parent's thread
         try:
             with self._locks.setdefault(lock_name, threading.RLock()):
-                if name in self._built:
-                    return self._built[name]
-                built = self._built[name] = build(device, *args)
+                if by_value in self._built:
+                    return self._built[by_value]
+                built = self._built[name] = self._built[by_value] = build(device, *args)
                 note_build(built, build, args)
         finally:
             self._locks.pop(lock_name, None)
-        if len(self._built) > MAX_BUILDS:  # arguments that never repeat must not fill the memory
+        while len(self._built) > MAX_BUILDS:  # arguments that never repeat must not fill memory
             self._built.pop(next(iter(self._built)), None)
         return built
 
@@ -55,11 +60,13 @@ class _Itself:
         return isinstance(other, _Itself) and other._value is self._value
 
 
-def _identify(value: Any, depth: int) -> object:
+def _identify(value: Any, depth: int, by_value: bool = False) -> object:
     """Equal for two lambdas or partials made by the same line from the same values."""
     parts: list[Any] | None = None
     if isinstance(value, tuple):
         parts = list(value)
+    elif by_value and type(value) in (list, dict) and value:  # an empty one is there to be filled
+        parts = list(value.items() if isinstance(value, dict) else value)
     elif isinstance(value, functools.partial):
         parts = [value.func, value.args, tuple(sorted(value.keywords.items()))]
     elif isinstance(value, MethodType):
@@ -67,8 +74,9 @@ def _identify(value: Any, depth: int) -> object:
     elif isinstance(value, FunctionType) and "<" in value.__code__.co_qualname:
         keywords = tuple(sorted((value.__kwdefaults__ or {}).items()))
         parts = [value.__code__, value.__globals__, value.__defaults__, keywords, *_captured(value)]
+        by_value = False  # a captured list may be state that the built set goes on using
     if parts is not None and depth < _MAX_DEPTH:
-        return type(value), *[_identify(part, depth + 1) for part in parts]
+        return type(value), *[_identify(part, depth + 1, by_value) for part in parts]
     try:
         hash(value)
     except TypeError:

@@ -13,9 +13,12 @@ from rudatune.tuning.turns import Turn, wait_for_a_release
 
 STALL_SECONDS = 30.0  # a holder that shows no progress for this long is not waited for
 LONGEST_WAIT_SECONDS = 600.0
+PARENT_STALL_SECONDS = 3.0  # a parent that forked in mid-tuning may be waiting for its child
 _LONGEST_POLL_SECONDS = 0.1
 
 _claims: dict[object, Claim] = {}
+_held_at_fork: set[str] = set()  # units on which the parent was tuning
+_given_up_on: dict[str, list[object]] = {}  # by unit: the pulses of holders that have stalled
 
 
 class Claim:
@@ -25,7 +28,7 @@ class Claim:
     """
 
     def __init__(self, request: Request, store: Store) -> None:
-        unit = request.device._backend.unit
+        self._unit = unit = request.device._backend.unit
         self.turn = Turn(unit, store.device_lease(unit))
         self._lease = store.key_lease(request.address)
         self._name = (id(store), request.address)
@@ -66,6 +69,21 @@ class Claim:
                 return False
         return True
 
+    def wait_for_a_call(self, is_needless: Callable[[], bool], stall_seconds: float) -> bool:
+        """Like `wait`, but a caller can run untuned, so nobody waits twice for one stall."""
+        if self.acquire():
+            _given_up_on.pop(self._unit, None)
+            return True
+        if self._pulse() in _given_up_on.get(self._unit, []):
+            return False
+        if self._unit in _held_at_fork:
+            stall_seconds = min(stall_seconds, PARENT_STALL_SECONDS)
+        if self.wait(is_needless, stall_seconds):
+            return True
+        if stall_seconds and not is_needless() and (pulse := self._pulse()) is not None:
+            _given_up_on.setdefault(self._unit, []).append(pulse)
+        return False
+
     def beat(self) -> None:
         self.turn.beat()
         self._lease.beat()
@@ -82,5 +100,10 @@ class Claim:
         return self.turn.pulse() if self._waits_for_device else self._lease.pulse()
 
 
+def _forget_after_fork() -> None:
+    _held_at_fork.update(claim._unit for claim in _claims.values())
+    _claims.clear()
+
+
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_claims.clear)
+    os.register_at_fork(after_in_child=_forget_after_fork)

@@ -119,8 +119,19 @@ class Contest:
                 continue
             if self._check(tunable):
                 if earlier is None:  # an old loser only sets the answer
-                    self._admit(tunable, rounds)
+                    self._admit_reference(tunable, rounds)
                 return
+
+    def _admit_reference(self, reference: AnyTunable, rounds: Rounds) -> None:
+        """Two candidates run whatever the budget, so under one they come before any sample."""
+        rivals = []
+        has_budget = self._request.settings.budget is not None
+        if has_budget and len(self._tried) < 2 and not self._history.standing:
+            rivals = [each for each in self._plan.listed if each.name != reference.name][:1]
+        for rival in rivals:
+            self._check(rival)
+        for tunable in [reference, *rivals]:
+            self._admit(tunable, rounds)
 
     def _admit_each(self, tunables: Iterable[AnyTunable], rounds: Rounds) -> None:
         for tunable in tunables:

@@ -177,7 +177,7 @@ class Resolver:
             return None
         patience = 0 if request.address in self._stalled else STALL_SECONDS
         try:
-            is_held = claim.wait(lambda: self.find(request) is not None, patience)
+            is_held = claim.wait_for_a_call(lambda: self.find(request) is not None, patience)
             if known := self.find(request):
                 return known
             if is_held:
