@@ -64,11 +64,11 @@ class Checked:
         device, itemsize = get_device(place), ITEMSIZE[task.dtype]
         layouts = [task.a, task.b, getattr(task, "bias", None)][: len(names)]
         is_empty = 0 in task.a.shape or 0 in task.b.shape
-        build = build_tunables, operation, task.tf32
+        tunables = TUNER.init_for_device(device, build_tunables, operation, task.tf32)
         return Checked(
             task=task,
             device=device,
-            tunables=None if is_empty else TUNER.init_for_device(device, *build),
+            tunables=None if is_empty else tunables,
             names=names,
             ranges=tuple(byte_range(layout, itemsize) if layout else (0, 0) for layout in layouts),
             out_range=byte_range(task.out, itemsize),

@@ -13,7 +13,7 @@ import pickle
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar, cast
 
 import llvmlite
 import llvmlite.binding as llvm
@@ -71,7 +71,8 @@ def assembly(routine: Routine, target: Target) -> str:
 
 def compiled_part(function: Function) -> Function:
     """Marks a function that compiled loops call."""
-    return numba.njit(no_cpython_wrapper=True, **_LOOP_OPTIONS)(function)  # type: ignore[no-any-return]
+    options = {**_LOOP_OPTIONS, "no_cpython_wrapper": True}
+    return cast("Function", numba.njit(**options)(function))
 
 
 def compiled_loop(

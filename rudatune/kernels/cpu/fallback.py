@@ -74,7 +74,7 @@ def _convolve(
     out: Array,
     is_forward: bool,
 ) -> None:
-    """Activations are `[N, *spatial, group, channel]`, and weights `[group, made, *tap, summed]`."""
+    """Activations are `[N, *spatial, group, channel]`; weights `[group, made, *tap, summed]`."""
     groups, made, summed = _channel_cuts(problem.groups, out.shape[-1], source.shape[-1])
     pixels = BOX_ELEMENTS // (groups[0].stop * max(made[0].stop, summed[0].stop))
     for group, channel, box in itertools.product(groups, made, boxes(out.shape[:-2], pixels)):

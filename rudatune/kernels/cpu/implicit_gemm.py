@@ -5,9 +5,9 @@ from __future__ import annotations
 import itertools
 
 from rudatune.kernels.cpu.conv_maps import (
-    phases_by_axis,
     dgrad_product,
     forward_product,
+    phases_by_axis,
     wgrad_product,
 )
 from rudatune.kernels.cpu.host import Host, Kernel

@@ -139,7 +139,7 @@ def _staged(plan: Plan, task: MatmulTask, host: Host, copies: list[bool]) -> Ker
 
 
 def _over_batch(task: MatmulTask, plan: Callable[[Product, int], Kernel]) -> Kernel:
-    """The innermost evenly spaced axes of the batch are the loop's groups; Python walks the rest."""
+    """The batch's innermost evenly spaced axes are the loop's groups; Python walks the rest."""
     layouts = task.a, task.b, task.out
     axes: list[tuple[int, tuple[int, ...]]] = [(1, (0, 0, 0))]
     for axis, size in enumerate(task.batch):

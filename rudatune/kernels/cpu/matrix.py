@@ -71,7 +71,7 @@ def gathered(
     image: Axis, spatial: Sequence[Axis], run: int, *, offset: int, group_step: int, span: int = 1
 ) -> Matrix:
     """A matrix over a batch of grids of one to three axes."""
-    z, y, x = (*[Axis()] * (3 - len(spatial)), *spatial)
+    z, y, x = [Axis()] * (3 - len(spatial)) + list(spatial)
     padded = z.is_padded() or y.is_padded() or x.is_padded(span)
     if not padded and math.prod(axis.taps for axis in spatial) == 1:
         grid = [(axis.size, axis.step) for axis in (image, *spatial)]
@@ -84,7 +84,7 @@ def plain(
 ) -> Matrix:
     """A matrix whose rows lie on a grid of up to four `(size, step)`, outermost first."""
     axes = [Axis(size, step) for size, step in merge_axes(grid)]
-    image, z, y, x = (*[Axis()] * (4 - len(axes)), *axes)
+    image, z, y, x = [Axis()] * (4 - len(axes)) + axes
     return Matrix(offset, group_step, columns, 1, False, image, z, y, x)
 
 

@@ -5,6 +5,7 @@ Both routines here take the arguments of `TileArguments`, so one main loop drive
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -62,7 +63,7 @@ class ProductTile:
     def emit(self, code: Code) -> None:
         given = TileArguments(*code.arguments)
         heights = [0, *(rows for rows in (2, 4) if rows < self.rows), self.rows]
-        for below, rows in zip(heights, heights[1:], strict=False):
+        for below, rows in itertools.pairwise(heights):
             with code.when(given.height > below, given.height < rows + 1):
                 self._emit_panels(code, given, rows)
 

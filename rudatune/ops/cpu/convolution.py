@@ -20,7 +20,7 @@ from rudatune.ops.cpu.tiles import Candidate, rank_tiles
 from rudatune.ops.keys import ConvKey, conv_key
 
 
-def conv_tunables(device: Device, conv_pass: ConvPass) -> Any:
+def conv_tunables(device: Device, conv_pass: ConvPass) -> TunableSet[Any, None, *tuple[Any, ...]]:
     tiles = [{"rows": rows, "vectors": count} for rows, count in register_tiles(current_host())]
     families: list[tuple[str, Callable[..., Any], list[dict[str, Any]]]] = [
         ("implicit_gemm", plan_implicit_gemm, tiles),
@@ -31,7 +31,9 @@ def conv_tunables(device: Device, conv_pass: ConvPass) -> Any:
         families.append(("gemm_col2im", functools.partial(plan_col2im, uses_blas=False), []))
         families.append(("blas_col2im", functools.partial(plan_col2im, uses_blas=True), []))
 
-    tunables: Any = TunableSet(conv_key, name=f"cpu.{conv_pass}", read_only=(0, 1, 2))
+    tunables: TunableSet[Any, None, *tuple[Any, ...]] = TunableSet(
+        conv_key, name=f"cpu.{conv_pass}", read_only=(0, 1, 2)
+    )
     tunables = tunables.with_(Tunable("fallback", functools.partial(run_conv, plan_conv_fallback)))
     for name, plan, configs in families:
         make, prepare = functools.partial(_make, plan), functools.partial(_prepare, plan, conv_pass)

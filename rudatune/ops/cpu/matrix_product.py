@@ -25,11 +25,13 @@ from rudatune.ops.keys import MatmulKey, Order, matmul_key
 SKINNY = 256  # beyond this many rows and columns, swapping the operands gains nothing
 
 
-def matmul_tunables(device: Device) -> Any:
+def matmul_tunables(device: Device) -> TunableSet[Any, None, *tuple[Any, ...]]:
     tiles = [{"rows": rows, "vectors": count} for rows, count in register_tiles(current_host())]
     gemms = [{**tile, "swap": swap} for swap in (False, True) for tile in tiles]
     streams = [{"depth": depth, "swap": swap} for swap in (False, True) for depth in (8, 32)]
-    tunables: Any = TunableSet(matmul_key, name="cpu.matmul", read_only=(0, 1))
+    tunables: TunableSet[Any, None, *tuple[Any, ...]] = TunableSet(
+        matmul_key, name="cpu.matmul", read_only=(0, 1)
+    )
     tunables = tunables.with_(
         Tunable("fallback", functools.partial(run_matmul, plan_matmul_fallback))
     )

@@ -17,16 +17,13 @@ from rudatune.kernels.cpu.conv_maps import Phase
 
 Rows = tuple[tuple[float, ...], ...]
 
-# By the number of products; the last point is always infinity. Against the usual 0, ±1, ±2,
-# the five here give a third of the error. More points would break float32's bound.
-_POINTS: dict[int, list[Fraction]] = {
-    count: [Fraction(point) for point in points]
-    for count, points in {
-        3: [1, -1],
-        4: [0, 1, -1],
-        5: [0.625, -0.625, 1.5, -1.5],
-        6: [0, 0.625, -0.625, 1.5, -1.5],
-    }.items()
+# By the number of products; the last point is always infinity. These five give less error than
+# the usual 0, ±1, ±2. More points would put float32's bound at risk.
+_POINTS: dict[int, list[float]] = {
+    3: [1, -1],
+    4: [0, 1, -1],
+    5: [0.625, -0.625, 1.5, -1.5],
+    6: [0, 0.625, -0.625, 1.5, -1.5],
 }
 MOST_PRODUCTS = 9  # per axis; the transforms grow with its square
 
@@ -112,14 +109,15 @@ def _products(results: int, taps: int) -> list[tuple[list[Fraction], ...]]:
         return [(_unit(at, count), _unit(0, 1), _unit(at, count)) for at in range(count)]
     if count not in _POINTS:
         raise Unsupported(f"{taps} taps on a tile of {results} would lose too much precision")
+    points = [Fraction(point) for point in _POINTS[count]]
     products: list[tuple[list[Fraction], ...]] = []
-    for point in _POINTS[count]:
-        others = [other for other in _POINTS[count] if other != point]
+    for point in points:
+        others = [other for other in points if other != point]
         scale = math.prod(point - other for other in others)
         by_tap = [point**tap / scale for tap in range(taps)]
         by_result = [point**result for result in range(results)]
         products.append(([*_with_roots(others), Fraction(0)], by_tap, by_result))
-    at_infinity = _with_roots(_POINTS[count]), _unit(taps - 1, taps), _unit(results - 1, results)
+    at_infinity = _with_roots(points), _unit(taps - 1, taps), _unit(results - 1, results)
     return [*products, at_infinity]
 
 
@@ -131,5 +129,6 @@ def _with_roots(roots: Sequence[Fraction]) -> list[Fraction]:
     """The coefficients of that monic polynomial, lowest first."""
     terms = [Fraction(1)]
     for root in roots:
-        terms = [low - root * high for low, high in zip([0, *terms], [*terms, 0], strict=True)]
+        pairs = zip([Fraction(0), *terms], [*terms, Fraction(0)], strict=True)
+        terms = [low - root * high for low, high in pairs]
     return terms

@@ -1,4 +1,4 @@
-"""The routine that moves a tile into or out of Winograd's domain, a vector of channels at a time."""
+"""The routine that moves a tile into or out of Winograd's domain, with channels in the lanes."""
 
 from __future__ import annotations
 
