@@ -31,10 +31,10 @@ def conv_tunables(device: Device, conv_pass: ConvPass) -> TunableSet[Any, None, 
         families.append(("gemm_col2im", functools.partial(plan_col2im, uses_blas=False), []))
         families.append(("blas_col2im", functools.partial(plan_col2im, uses_blas=True), []))
 
+    fallback = Tunable("fallback", functools.partial(run_conv, plan_conv_fallback))
     tunables: TunableSet[Any, None, *tuple[Any, ...]] = TunableSet(
         conv_key, name=f"cpu.{conv_pass}", read_only=(0, 1, 2)
-    )
-    tunables = tunables.with_(Tunable("fallback", functools.partial(run_conv, plan_conv_fallback)))
+    ).with_(fallback)
     for name, plan, configs in families:
         make, prepare = functools.partial(_make, plan), functools.partial(_prepare, plan, conv_pass)
         if configs:

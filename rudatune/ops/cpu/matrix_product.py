@@ -29,13 +29,11 @@ def matmul_tunables(device: Device) -> TunableSet[Any, None, *tuple[Any, ...]]:
     tiles = [{"rows": rows, "vectors": count} for rows, count in register_tiles(current_host())]
     gemms = [{**tile, "swap": swap} for swap in (False, True) for tile in tiles]
     streams = [{"depth": depth, "swap": swap} for swap in (False, True) for depth in (8, 32)]
-    tunables: TunableSet[Any, None, *tuple[Any, ...]] = TunableSet(
-        matmul_key, name="cpu.matmul", read_only=(0, 1)
+    tunables: TunableSet[Any, None, *tuple[Any, ...]] = (
+        TunableSet(matmul_key, name="cpu.matmul", read_only=(0, 1))
+        .with_(Tunable("fallback", functools.partial(run_matmul, plan_matmul_fallback)))
+        .with_(Tunable("blas", _make(plan_blas)))
     )
-    tunables = tunables.with_(
-        Tunable("fallback", functools.partial(run_matmul, plan_matmul_fallback))
-    )
-    tunables = tunables.with_(Tunable("blas", _make(plan_blas)))
     for name, plan, configs in (("gemm", plan_gemm, gemms), ("streamed", plan_streamed, streams)):
         make, prepare = functools.partial(_make, plan), functools.partial(_prepare, plan)
         tunables = tunables.with_space(name, Space.of(configs), make, prepare=prepare)
