@@ -60,12 +60,13 @@ class Order(enum.Enum):
 
 def test_a_configuration_with_any_values_is_found_again_by_its_name():
     space = Space({"tile": [(8, 8), "a,b=[c]"], "order": [Order.ROWS], "f": [abs], "x": [None]})
-    for lab in (Lab(), Lab()):
-        tunables = EMPTY.with_space(
-            "k", space, lambda tile, **rest: lab.candidate("k", len(tile)).fn
-        )  # noqa: B023
+
+    def run(lab):
+        tunables = EMPTY.with_space("k", space, lambda tile, **_: lab.candidate("k", len(tile)).fn)
         assert lab.tune(tunables).winner == "k[tile=(8, 8),order=ROWS,f=abs,x=None]"
-    assert not lab.calls
+        return lab.tuner.stats.tunings
+
+    assert [run(Lab()), run(Lab())] == [1, 0]
 
 
 @pytest.mark.parametrize(
