@@ -1,8 +1,9 @@
 """Which configurations of a large space to try: the policy alone, fed with times.
 
 A model of all trials so far picks each next one. It picks in turn from everywhere, and from the
-neighbours of a good configuration, since a model is smooth and real spaces are not. A
-neighbourhood that has stopped paying is left for another.
+neighbours of a good configuration, since a model is smooth and real spaces are not. The axes take
+turns at these local moves, so that a long, flat one cannot use them all up. A neighbourhood that
+has stopped paying is left for another.
 """
 
 from __future__ import annotations
@@ -17,15 +18,17 @@ from numpy.typing import NDArray
 from rudatune.tuning.surrogate import Floats, Surrogate, fit_weights
 
 OPENING = 10  # trials before the model has a say
-EXPLORATION = 1.5  # standard deviations by which the unknown is given the benefit of the doubt
-LOCAL_SHARE = 0.5
+EXPLORATION = 2.4  # standard deviations by which the unknown is given the benefit of the doubt
+LOCAL_SHARE = 0.35  # of the trials
 PATIENCE = 12  # neighbours tried in vain before a climb starts elsewhere
-REACH = 2.5
-RANK_OFFSET = 0.15
+REACH = 2.5  # at first, points that differ most on every axis are alike as exp(-REACH)
+RANK_OFFSET = 0.15  # a smaller one stretches the scores of the best further apart
+ROUND_SIZE_BONUS = 0.4  # standard deviations for a size that is a power of two, until trials differ
+SMALLEST_SIZE_AXIS = 32  # an axis whose values stay below this counts things, such as stages
 SAMPLED_POINTS = 3000  # the model covers this many at random, and the neighbours of good ones
 MAX_NEIGHBOURS = 96
 MAX_MODELLED = 256  # trials; beyond this the model keeps the best, and a sample of the rest
-REFIT_GROWTH = 1.4
+REFIT_GROWTH = 1.4  # of the trials, from one fit of the model's weights to the next
 
 
 @attrs.frozen(eq=False)
@@ -47,6 +50,9 @@ class Search:
         self._tables = [table for table, _ in described]
         shares = np.array([share for _, shares in described for share in shares], np.float32)
         self._prior = self._weights = shares * np.float32(REACH / max(len(self._axes), 1))
+        self._round_sizes = np.zeros(size, np.uint8)  # how many each point has
+        for axis in self._axes:
+            self._round_sizes += _is_round_size(axis.numbers)[axis.levels]
 
         self._seconds: dict[int, float] = {}
         self._points: list[int] = []  # those that the model covers
@@ -57,6 +63,7 @@ class Search:
         self._neighbours: dict[int, list[int]] = {}
         self._misses: dict[int, int] = {}  # by the centre of a climb
         self._local_credit = 0.0
+        self._axis_queue = list(self._axes)  # the next to have a local move comes first
 
     def observe(self, point: int, seconds: float | None) -> None:
         """`None` is a failure, which counts as slower than any time."""
@@ -73,16 +80,19 @@ class Search:
         centre = self._centre()
         for point in (centre, min(self._seconds, key=self._seconds.__getitem__)):
             self._cover(model, self._neighbours_of(point))
-        mean = model.mean(self._scores([self._points[slot] for slot in model.taken]))
+        guess = self._round_sizes[self._points] * np.float32(-ROUND_SIZE_BONUS)
+        guess -= guess[model.taken].mean()
+        scores = self._scores([self._points[slot] for slot in model.taken])
+        mean = guess + model.mean(scores - guess[model.taken])
         return [self._pick(model, mean, centre) for _ in range(count)]
 
     def _pick(self, model: Surrogate, mean: Floats, centre: int) -> int:
         bound = mean - EXPLORATION * np.sqrt(np.maximum(model.variance, 0))
         bound[[self._slots[point] for point in self._used if point in self._slots]] = np.inf
-        near = [self._slots[p] for p in self._neighbours_of(centre) if p not in self._used]
         self._local_credit += LOCAL_SHARE
-        if near and self._local_credit >= 1:
-            slot = near[bound[near].argmin()]
+        if self._local_credit >= 1 and (near := self._local_moves(centre)):
+            slots = [self._slots[point] for point in near]
+            slot = slots[bound[slots].argmin()]
             self._misses[centre] = self._misses.get(centre, 0) + 1
         else:
             slot = int(bound.argmin())
@@ -92,6 +102,15 @@ class Search:
         model.take(slot)
         self._used.add(self._points[slot])
         return self._points[slot]
+
+    def _local_moves(self, centre: int) -> list[int]:
+        """The untried neighbours along the axis that has waited longest for a move."""
+        near = np.array([p for p in self._neighbours_of(centre) if p not in self._used], np.intp)
+        for place, axis in enumerate(self._axis_queue):
+            if (moves := near[axis.levels[near] != axis.levels[centre]]).size:
+                self._axis_queue.append(self._axis_queue.pop(place))
+                return list(moves.tolist())
+        return []
 
     def _centre(self) -> int:
         """The best point whose neighbourhood is still worth a climb."""
@@ -188,6 +207,13 @@ def _describe(numbers: Sequence[float | None]) -> tuple[Floats, list[float]]:
             rows.append(twos / twos.max())
             shares.append(0.25)
     return np.array(rows, np.float32), [share / sum(shares) for share in shares]
+
+
+def _is_round_size(numbers: Sequence[float | None]) -> NDArray[np.bool_]:
+    """Tiles and blocks that are powers of two tend to fit warps, cache lines and the problem."""
+    sizes = [number if isinstance(number, int) else 0 for number in numbers]
+    is_a_size = max(sizes) >= SMALLEST_SIZE_AXIS
+    return np.array([is_a_size and size > 0 and size.bit_count() == 1 for size in sizes])
 
 
 def _twos(number: float | None) -> int:

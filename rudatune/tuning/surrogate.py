@@ -63,11 +63,6 @@ class Surrogate:
         whitened = np.einsum("tu,u->t", self._whitener[:n, :n], scores)
         return np.asarray(np.einsum("t,tp->p", whitened, self._basis[:n, : len(self.variance)]))
 
-    def precision(self) -> Floats:
-        """The inverse covariance of the points taken."""
-        whitener = self._whitener[: len(self.taken), : len(self.taken)]
-        return np.asarray(np.einsum("tu,tv->uv", whitener, whitener))
-
     def _likeness(self, point: Floats, others: Floats) -> Floats:
         return np.asarray(
             np.exp(-np.einsum("f,fp->p", self._weights, _gaps(point[:, None], others)))
@@ -82,17 +77,25 @@ def fit_weights(features: Floats, scores: Floats, weights: Floats, prior: Floats
     features, scores = features[:, :MAX_FITTED], scores[:MAX_FITTED]
     gaps = _gaps(features[:, :, None], features[:, None, :])
     for step in range(FIT_STEPS):
-        model = Surrogate(features, weights, len(scores))
-        for point in range(len(scores)):
-            model.take(point)
-        precision = model.precision()
-        pull = np.einsum("tu,u->t", precision, scores)
         likeness = np.exp(-np.einsum("f,ftu->tu", weights, gaps))
+        precision = _precision(likeness)
+        pull = np.einsum("tu,u->t", precision, scores)
         surprise = (precision - pull[:, None] * pull) * likeness
         slope = 0.5 * weights * np.einsum("ftu,tu->f", gaps, surprise)
         slope -= np.log(weights / prior) / WEIGHT_SPREAD**2
         weights = weights * np.exp(FIT_STEP_SIZE * np.tanh(slope) / math.sqrt(1 + step))
     return weights
+
+
+def _precision(likeness: Floats) -> Floats:
+    """The inverse of the covariance, noise included, by way of its inverse Cholesky factor."""
+    whitener = np.zeros_like(likeness)
+    for n, row in enumerate(likeness):
+        known = np.einsum("tu,u->t", whitener[:n, :n], row[:n])
+        pivot = math.sqrt(max(1 - float((known * known).sum()), 0) + NOISE)
+        whitener[n, :n] = np.einsum("t,tu->u", known, whitener[:n, :n]) / -pivot
+        whitener[n, n] = 1 / pivot
+    return np.asarray(np.einsum("tu,tv->uv", whitener, whitener))
 
 
 def _gaps(first: Floats, second: Floats) -> Floats:
