@@ -24,7 +24,8 @@ def softmax_fused(x):
         for column in range(x.shape[1]):
             out[row, column] = np.exp(x[row, column] - largest)
             total += out[row, column]
-        out[row] /= total
+        for column in range(x.shape[1]):
+            out[row, column] /= total
     return out
 
 
