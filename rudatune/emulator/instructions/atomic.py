@@ -84,7 +84,9 @@ def _in_a_row(kind: str) -> Callable[..., Array] | None:
     update = _UPDATES[kind]
     if isinstance(update, np.ufunc):
         return lambda first, values: update.accumulate(np.append(first, values), dtype=first.dtype)
-    return {"exch": np.append, "cas": _swaps_in_a_row}.get(kind)
+    if kind == "exch":
+        return np.append
+    return _swaps_in_a_row if kind == "cas" else None
 
 
 def _swaps_in_a_row(first: Array, expected: Array, new: Array) -> Array:

@@ -111,7 +111,7 @@ class RaceChecker:
         self._check_writes(lanes, threads, cells, "reads")
         slots = cells * self._warps + (threads >> 5)
         self._reads.put(slots, threads + _IN_FLIGHT)
-        return slots
+        return np.asarray(slots)
 
     def finish_read(self, lane: int, slots: Array) -> None:
         self._reads.put(slots, self._batch.thread[lane] + self._now)
