@@ -8,7 +8,6 @@ import hashlib
 import importlib
 import logging
 import re
-import uuid
 from collections.abc import Callable, Hashable, Iterator
 from pathlib import Path
 from types import SimpleNamespace
@@ -22,8 +21,9 @@ from numba import cuda
 from numba.cuda import dispatcher
 from numba.cuda.core.compiler_lock import global_compiler_lock
 
+from rudatune.kernels.code_cache import read_code, write_code
+
 _log = logging.getLogger("rudatune")
-_DIGEST_BYTES = 32
 
 
 class Source(NamedTuple):
@@ -54,16 +54,15 @@ class Cubin(NamedTuple):
 
 
 @functools.lru_cache(maxsize=64)  # spares a second compile where the folder cannot be written
-def cached_cubin(variant: Variant, folder: Path | None) -> Cubin:
+def cached_cubin(variant: Variant, folder: Path) -> Cubin:
     """The variant's cubin, compiled only if `folder` holds no sound copy."""
-    if folder is None:
-        return compile_cubin(variant)
     name = hashlib.sha256(f"{_toolchain()} {variant!r}".encode()).hexdigest()[:40]
     path = folder / f"{name}.cubin"
-    cubin = _read(path)
-    if cubin is None:
-        cubin = compile_cubin(variant)
-        _write(path, cubin)
+    if (stored := read_code(path)) is not None:
+        entry, _, image = stored.partition(b"\n")
+        return Cubin(entry.decode(), image)
+    cubin = compile_cubin(variant)
+    write_code(path, cubin.entry.encode() + b"\n" + cubin.image)
     return cubin
 
 
@@ -146,30 +145,3 @@ def _toolchain() -> str:
     return (
         f"{digest.hexdigest()} {numba.__version__} {numba_cuda.__version__} {nvjitlink.version()}"
     )
-
-
-def _read(path: Path) -> Cubin | None:
-    try:
-        content = path.read_bytes()
-    except OSError:
-        return None
-    digest, payload = content[:_DIGEST_BYTES], content[_DIGEST_BYTES:]
-    if hashlib.sha256(payload).digest() != digest:
-        _log.warning("%s is damaged; compiling it again", path)
-        return None
-    entry, _, image = payload.partition(b"\n")
-    return Cubin(entry.decode(), image)
-
-
-def _write(path: Path, cubin: Cubin) -> None:
-    payload = cubin.entry.encode() + b"\n" + cubin.image
-    draft = path.with_suffix(f".{uuid.uuid4().hex}.tmp")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_bytes(hashlib.sha256(payload).digest() + payload)
-        draft.replace(path)
-    except OSError as error:
-        # The store shares this folder's fate and has warned; all that is lost is time.
-        _log.info("cannot keep compiled kernels in %s: %s", path.parent, error)
-        with contextlib.suppress(OSError):
-            draft.unlink()

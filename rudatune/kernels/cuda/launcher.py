@@ -39,7 +39,7 @@ class Launcher:
             shared_bytes=self._ask("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
         )
 
-    def load(self, plan: Plan, cubin_folder: Path | None) -> Run:
+    def load(self, plan: Plan, cubin_folder: Path) -> Run:
         """Compiles and loads all that `plan` needs, so that a failure comes before any write.
 
         Where the device `has_pool`, a run that is given no workspace borrows one.
@@ -99,7 +99,7 @@ class Launcher:
         attribute = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         return int(checked(driver.cuDeviceGetAttribute(attribute, self._device)))
 
-    def _step(self, planned: Launch, cubin_folder: Path | None) -> Run:
+    def _step(self, planned: Launch, cubin_folder: Path) -> Run:
         variant = planned.variant
         if variant not in self._kernels:
             self._kernels.setdefault(variant, self._load_kernel(variant, cubin_folder))
@@ -118,7 +118,7 @@ class Launcher:
 
         return step
 
-    def _load_kernel(self, variant: Variant, cubin_folder: Path | None) -> Any:
+    def _load_kernel(self, variant: Variant, cubin_folder: Path) -> Any:
         cubin = cached_cubin(variant, cubin_folder)
         kernel = ObjectCode.from_cubin(cubin.image).get_kernel(cubin.entry)
         if variant.shared_bytes:  # the default limit is 48 KiB, less what the assembler sets aside

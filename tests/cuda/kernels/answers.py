@@ -73,6 +73,12 @@ def random(shape, precision, seed=0):
     return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(DTYPES[precision])
 
 
+def conv_operands(conv_pass, conv, precision):
+    a_shape, b_shape, _ = operand_shapes(conv_pass, conv)
+    bias = random((conv.out_channels,), precision) if conv_pass == "forward" else None
+    return random(a_shape, precision), random(b_shape, precision, seed=1), bias
+
+
 def convolve(conv_pass, conv, a, b, bias=None):
     a, b = a.astype(np.float64), b.astype(np.float64)
     result = np.zeros(operand_shapes(conv_pass, conv)[2])

@@ -1,6 +1,12 @@
+import gc
+
 import pytest
 
 
 @pytest.fixture(autouse=True)
-def compile_each_kernel_once(warm_kernels):
-    pass
+def compile_cheaply(warm_kernels, monkeypatch):
+    """Each kernel once, in this process, with no collection of all that earlier tests keep."""
+    monkeypatch.setenv("RUDATUNE_WORKERS", "1")
+    gc.freeze()
+    yield
+    gc.unfreeze()

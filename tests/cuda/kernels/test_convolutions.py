@@ -7,10 +7,10 @@ from tests.cuda.kernels.answers import (
     SCENARIOS,
     VOLUMES,
     assert_close,
+    conv_operands,
     convolve,
     operand_shapes,
     problem,
-    random,
 )
 from tests.cuda.kernels.running import (
     EXHAUSTIVE,
@@ -60,17 +60,11 @@ def may_refuse(name, conv_pass, conv):
     return "tma" in name and (strided_dgrad or conv.groups > 1 and conv.in_channels < 128)  # noqa: RUF021
 
 
-def operands(conv_pass, conv, precision):
-    a_shape, b_shape, _ = operand_shapes(conv_pass, conv)
-    bias = random((conv.out_channels,), precision) if conv_pass == "forward" else None
-    return random(a_shape, precision), random(b_shape, precision, seed=1), bias
-
-
 def check(name, conv_pass, precision, scenarios):
     require_arch(name, precision)
     for label, scenario in scenarios.items():
         conv = suited(name, scenario)
-        given = operands(conv_pass, conv, precision)
+        given = conv_operands(conv_pass, conv, precision)
         if may_refuse(name, conv_pass, conv):
             with pytest.raises(Unsupported, match=r"strided dgrad|next group"):
                 run_conv(name, conv_pass, conv, precision, *given)
@@ -112,7 +106,7 @@ def test_views_match_their_contiguous_copies(name, conv_pass):
     precision = usual_precision(name)
     require_arch(name, precision)
     conv = suited(name, problem((4, 3), (8, 16), 2, padding=1))
-    a, b, bias = operands(conv_pass, conv, precision)
+    a, b, bias = conv_operands(conv_pass, conv, precision)
     want = run_conv(name, conv_pass, conv, precision, a, b, bias)
     outs = views_of(np.full_like(want, np.nan))
     for label, out in outs.items():
@@ -151,7 +145,7 @@ def test_wgrad_sums_a_long_sum_in_parts_and_gives_the_same_bits_each_time(name):
     conv = suited(name, problem((24, 24), (8, 8), 2, padding=1, batch=3))
     launches = plan_for(name, conv_task("wgrad", conv, precision)).launches
     assert launches[-1].variant.source().name == "unpack"
-    x, dy, _ = operands("wgrad", conv, precision)
+    x, dy, _ = conv_operands("wgrad", conv, precision)
     first, second = (run_conv(name, "wgrad", conv, precision, x, dy) for _ in range(2))
     assert_close(first, convolve("wgrad", conv, x, dy), precision)
     np.testing.assert_array_equal(first, second)
@@ -161,7 +155,7 @@ def test_wgrad_sums_a_long_sum_in_parts_and_gives_the_same_bits_each_time(name):
 def test_a_nan_reaches_only_the_pixels_and_the_group_that_see_it(name):
     require_arch(name, "float16")
     conv = SCENARIOS["two wide groups"]
-    x, weights, _ = operands("forward", conv, "float16")
+    x, weights, _ = conv_operands("forward", conv, "float16")
     x[1, 0, 0, 64] = np.nan
     got = run_conv(name, "forward", conv, "float16", x, weights)
     np.testing.assert_array_equal(np.isnan(got), np.isnan(convolve("forward", conv, x, weights)))

@@ -34,13 +34,12 @@ def test_a_new_toolchain_compiles_again(compiles, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("kept", [0, -1])
-def test_a_damaged_cubin_is_never_loaded_and_is_mended(compiles, tmp_path, caplog, kept):
+def test_a_damaged_cubin_is_never_loaded_and_is_mended(compiles, tmp_path, kept):
     in_a_new_process(VARIANT, tmp_path)
     (path,) = tmp_path.iterdir()
     path.write_bytes(path.read_bytes()[:kept])
     assert [in_a_new_process(VARIANT, tmp_path) for _ in range(2)] == [CUBIN] * 2
     assert len(compiles) == 2
-    assert caplog.text.count("is damaged") == 1
 
 
 def test_a_folder_that_cannot_be_written_costs_one_compile_per_process(compiles, tmp_path):

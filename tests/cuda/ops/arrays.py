@@ -5,7 +5,7 @@ from numba import cuda
 from numba.cuda.cudadrv.devicearray import DeviceNDArray
 
 from rudatune import get_device, ops
-from tests.cuda.kernels.answers import operand_shapes, random
+from tests.cuda.kernels.answers import operand_shapes
 from tests.cuda.kernels.running import offset_of, owner
 
 
@@ -31,12 +31,6 @@ def nans(shape, dtype):
 
 def arch():
     return int(get_device("cuda").arch.removeprefix("sm_"))
-
-
-def conv_operands(conv_pass, conv, precision):
-    a_shape, b_shape, _ = operand_shapes(conv_pass, conv)
-    bias = random((conv.out_channels,), precision) if conv_pass == "forward" else None
-    return random(a_shape, precision), random(b_shape, precision, seed=1), bias
 
 
 def options_of(conv):

@@ -16,6 +16,7 @@ from rudatune.ops.matrix_product import matmul_call
 from tests.cuda.kernels.answers import (
     SCENARIOS,
     assert_close,
+    conv_operands,
     convolve,
     operand_shapes,
     problem,
@@ -24,7 +25,6 @@ from tests.cuda.kernels.answers import (
 from tests.cuda.kernels.running import PASSES, views_of
 from tests.cuda.ops.arrays import (
     arch,
-    conv_operands,
     nans,
     options_of,
     run_pass,

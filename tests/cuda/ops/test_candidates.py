@@ -21,6 +21,7 @@ from tests.cuda.kernels.answers import (
     SCENARIOS,
     VOLUMES,
     assert_close,
+    conv_operands,
     convolve,
     operand_shapes,
     problem,
@@ -29,7 +30,6 @@ from tests.cuda.kernels.answers import (
 from tests.cuda.kernels.running import EXHAUSTIVE, PASSES
 from tests.cuda.ops.arrays import (
     arch,
-    conv_operands,
     nans,
     options_of,
     run_pass,
