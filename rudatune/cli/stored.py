@@ -33,7 +33,7 @@ def filtered(records: Iterable[Record], args: argparse.Namespace) -> list[Record
         return (
             (not args.tuner or address.tuner in args.tuner)
             and args.tuner_version in (None, address.version)
-            and args.set_name in (None, address.set_name, address.set_name.removeprefix("conv_"))
+            and args.set_name in (None, address.set_name, *address.set_name.split("."))
             and (args.hardware or "").lower() in address.hardware.lower()
         )
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from threadpoolctl import threadpool_info
 
 import rudatune
 from rudatune import ops
@@ -37,7 +38,8 @@ def test_a_network_has_three_passes_of_batch_8_unless_told_otherwise(cli):
 
     assert listed() == (69, {(op, 8, "float32") for op in ("forward", "dgrad", "wgrad")})
     assert listed("--op", "conv_dgrad", "--batch", 2, "--dtype", "fp16") == (
-        *(23, {("dgrad", 2, "float16")}),
+        23,
+        {("dgrad", 2, "float16")},
     )
     assert listed("--op", "fwd,wgrad", "--only", "res5")[0] == 12
     assert listed("--op", "dgrad", "--max-multiply-adds", "2e8")[0] == 1
@@ -50,7 +52,7 @@ def test_tuning_a_list_serves_the_calls_that_it_describes(cli):
     row = first["results"][1]
     assert row["gflops"] == pytest.approx(2e-9 * (2 * 9 * 16 * 16 * 3) / row["seconds"])
     assert row["reference"] == "fallback" and row["gain"] > 0
-    assert row["winner"] in cli("show", row["id"]).out
+    assert row["winner"] in cli("show", row["id"], "--op", "dgrad").out
     again = cli("tune", convs, "--op", "dgrad", "--threads", 1).out
     assert "vs fallback" in again and "2 problems: 0 tuned, 2 already stored" in again
     out_grad, weights = np.ones((2, 9, 16), np.float32), np.ones((16, 3, 16), np.float32)
@@ -87,12 +89,19 @@ def test_a_recorded_operation_is_checked_like_any_call(cli):
     assert ran.status == 1 and "out has shape" in ran.err
 
 
-def test_every_pass_agrees_with_torch_and_is_summed_up(cli):
+def test_every_pass_agrees_with_torch_and_is_summed_up(cli, monkeypatch):
     torch = pytest.importorskip("torch")
-    threads = torch.get_num_threads()
+    threads, threads_while_timed = torch.get_num_threads(), set()
+
+    def watched(*arguments):
+        threads_while_timed.add(torch.get_num_threads())
+        threads_while_timed.update(pool["num_threads"] for pool in threadpool_info())
+        return time_in_turns(*arguments)
+
+    monkeypatch.setattr("rudatune.cli.bench.comparison.time_in_turns", watched)
     command = "bench", written("convs.csv", CONVS), "--against", "torch", "--rounds", 1
     result = cli(*command, "--json", *QUICK).json
-    assert torch.get_num_threads() == result["threads"] == 1
+    assert threads_while_timed == {result["threads"]} == {1}
     torch.set_num_threads(threads)
     assert len(result["results"]) == 6
     for row in result["results"]:

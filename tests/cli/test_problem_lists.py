@@ -70,6 +70,7 @@ AS_SAVED = {
     "CR": lambda text: text.replace("\n", "\r"),
     "blank lines": lambda text: "\n" + text.replace("\n", "\n\n"),
     "no last newline": str.rstrip,
+    "remarks": lambda text: f"# ours\n```text\n// as of May\n{text}\n```\n",
 }
 AS_TABLES = {
     "semicolons": lambda text: text.replace(", ", " ").replace(",", ";"),
@@ -109,8 +110,8 @@ def test_headings_numbers_and_flags_may_be_spelled_as_spreadsheets_do(row):
 
 @pytest.mark.parametrize("axes", ["9x8,3,2 1,1 0:2", "(9, 8),3X3,2;1,(1, (0, 2))"])
 def test_axes_may_be_spelled_as_people_do(axes):
-    text = f"name,batch,in channels,out channels,in spatial,kernel,stride,padding\nstem,2,3,1024,{axes}"
-    assert read(text) == read(CONVS)[:1]
+    header = "name,batch,in channels,out channels,in spatial,kernel,stride,padding"
+    assert read(f"{header}\nstem,2,3,1024,{axes}") == read(CONVS)[:1]
 
 
 @pytest.mark.parametrize(
@@ -127,6 +128,7 @@ def test_axes_may_be_spelled_as_people_do(axes):
         ("m,n,k,trans_a\n1,2,3,maybe", "line 2: trans_a must be true or false"),
         ("m,n,k,op\n1,2,3,dgrad", "line 2: op is dgrad"),
         ('name,m,n,k\n"two\nlines",1,2,3\nx,1,2,', "line 4: there is no k"),
+        (CONVS.replace("stem,2", "stem,"), "line 2: batch must be a whole number"),
         ("m,n\n1,2", "there is no header"),
         (CONVS.replace("[5, 8]", "[5, 9]"), "line 2: out_spatial is [5, 9]"),
         (CONVS.replace("[2],4", "[2],3"), "line 3: 4 and 4 channels do not both split"),
@@ -135,6 +137,8 @@ def test_axes_may_be_spelled_as_people_do(axes):
         ('[\n{"m": 1, "n": 2, "k": 3},\n\n{"m": true,\n"n": 2, "k": 3}]', "line 4: m must be"),
         ('[\n{"m": 1, "n": 2, "k": 3}\n{"m": 1}]', "line 3: not JSON"),
         ('[{"m": 1, "n": 2, "k": 3}, 7]', "item 2, after line 1, is no object"),
+        ("m,n,k\n1,2,3" + ",x" * 300, "line 2: it has more than 256 cells"),
+        ("{}" * 300_000, "may list 100,000 problems"),
         ("[" * 100_000, "nested too deeply"),
         ('{"m": ' + "9" * 5000 + "}", "too long"),
         (TUNABLEOP + "GemmTunableOp_Half_TN,tn_300_64", "line 6: 'tn_300_64' is no signature"),
@@ -149,6 +153,15 @@ def test_a_bad_row_is_named_by_its_line(text, message):
     with pytest.raises(ValueError) as raised:
         read(text)
     assert message in str(raised.value)
+
+
+def test_a_row_of_totals_and_a_misspelled_column_are_left_out_with_a_warning(caplog):
+    assert read(GEMMS + "Total,1763,18,9,,") == read(GEMMS)
+    assert read("m,n,k,trnas_a,notes\n1,2,3,true,") == [("problem 1", GemmProblem(m=1, n=2, k=3))]
+    assert caplog.messages == [
+        "left out line 4, which sums up the others",
+        "ignoring the field 'trnas_a'; did you mean trans_a?",
+    ]
 
 
 def test_a_huge_file_is_refused():

@@ -39,9 +39,8 @@ def winners(cli, *words):
 
 def test_a_store_of_format_1_is_followed(store):
     with rudatune.configure(mode="strict"):
-        assert [toylib.winner(length) for length in (3, 4, 5, 6)] == [
-            *("scaling", "adding", "adding", None)
-        ]
+        found = [toylib.winner(length) for length in (3, 4, 5, 6)]
+    assert found == ["scaling", "adding", "adding", None]
 
 
 def test_an_export_of_format_1_is_followed():
@@ -65,7 +64,9 @@ def test_show_lists_each_decision_with_its_winner(cli, store):
     assert ["5", "adding", "-", "-", "pinned"] in lines
     assert cli("show", EXPORT).out == cli("show").out
     assert (
-        winners(cli, "toylib") == winners(cli, "--tuner", "toylib") == ["scaling", *["adding"] * 2]
+        winners(cli, "toylib")
+        == winners(cli, "--tuner", "toylib")
+        == ["scaling", "adding", "adding"]
     )
     assert cli("show", "nothing-like-it").status == 1
 

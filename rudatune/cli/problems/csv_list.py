@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import csv
 import io
+import logging
 from collections.abc import Iterator
 
-from rudatune.cli.problems.entries import BadLine, Entry
+from rudatune.cli.problems.entries import MAX_FIELDS, BadLine, Entry
 from rudatune.cli.problems.fields import CONV_FIELDS, entry_of, field_named, names_a_problem
+
+log = logging.getLogger("rudatune")
 
 DELIMITERS = ",;\t|"
 HEADER_SEARCH_LINES = 100
+
+_TOTALS = ("total", "totals", "grand total")
 
 
 def read_csv_list(text: str) -> list[Entry]:
@@ -23,14 +28,16 @@ def read_csv_list(text: str) -> list[Entry]:
     rows = _rows(text.split("\n", header_line - 1)[-1], delimiter, header_line)
     _, header = next(rows)
     names = list(map(field_named, header))
-    while not header[-1].strip():
+    while header and not header[-1].strip():
         header.pop()
     entries: list[Entry] = []
     for line, cells in rows:
-        is_blank = not "".join(cells).strip()
-        if is_blank or list(map(field_named, cells)) == names:  # two files joined repeat a header
+        if not "".join(cells).strip() or cells[: len(header)] == header:  # as in joined files
             continue
         if cells[0].startswith("#") and len(cells) < len(header):
+            continue
+        if cells[0].strip(" :").lower() in _TOTALS:
+            log.warning("left out line %d, which sums up the others", line)
             continue
         if "".join(cells[len(header) :]).strip():
             raise BadLine(
@@ -62,7 +69,9 @@ def _rows(text: str, delimiter: str, first_line: int) -> Iterator[tuple[int, lis
     line = first_line
     try:
         for cells in reader:
-            yield line, _rejoined(cells)
+            if "".join(cells[MAX_FIELDS:]).strip():
+                raise BadLine(line, f"it has more than {MAX_FIELDS} cells")
+            yield line, _rejoined(cells[:MAX_FIELDS])
             line = first_line + reader.line_num
     except csv.Error as error:
         raise BadLine(line, f"{error}; is a quote left open?") from None

@@ -7,6 +7,9 @@ import attrs
 from rudatune.kernels.tasks import ConvProblem, DType
 from rudatune.ops.dispatch import Operation
 
+MAX_PROBLEMS = 100_000  # in one file
+MAX_FIELDS = 256  # of one problem
+
 
 @attrs.frozen(kw_only=True)
 class GemmProblem:

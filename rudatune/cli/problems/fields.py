@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import difflib
+import functools
+import logging
 import re
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from rudatune.cli.problems.entries import BadLine, Entry, GemmProblem
+from rudatune.cli.problems.entries import MAX_FIELDS, MAX_PROBLEMS, BadLine, Entry, GemmProblem
 from rudatune.cli.problems.spelling import dtype_named, operations_named
 from rudatune.cli.problems.values import flag, per_axis, whole_number
 from rudatune.kernels.tasks import ConvProblem
 from rudatune.ops import ConvOptions
+
+log = logging.getLogger("rudatune")
 
 CONV_FIELDS = ("in_channels", "out_channels", "in_spatial", "kernel")
 GEMM_FIELDS = ("m", "n", "k")
@@ -31,6 +36,7 @@ _SPELLINGS = {name.replace("_", ""): name for name in _KNOWN} | {
 }
 
 
+@functools.lru_cache(maxsize=4 * MAX_FIELDS)
 def field_named(heading: str) -> str | None:
     """Letter case, spaces and punctuation do not count. `None` is a field of the user's own."""
     return _SPELLINGS.get(re.sub(r"[\W_]+", "", heading[:100].lower()))
@@ -43,6 +49,8 @@ def names_a_problem(fields: Collection[str | None]) -> bool:
 def entry_of(pairs: Iterable[tuple[str, Any]], line: int, position: int) -> Entry:
     """Raises `BadLine`. A problem with no name is named by its `position` in the list."""
     try:
+        if position > MAX_PROBLEMS:
+            raise ValueError(f"a file may list {MAX_PROBLEMS:,} problems; split it")
         fields = _known_fields(pairs)
         is_conv = any(name in fields for name in CONV_FIELDS)
         if missing := [n for n in (CONV_FIELDS if is_conv else GEMM_FIELDS) if n not in fields]:
@@ -66,17 +74,29 @@ def entry_of(pairs: Iterable[tuple[str, Any]], line: int, position: int) -> Entr
 
 def _known_fields(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     fields: dict[str, Any] = {}
-    for heading, value in pairs:
+    for number, (heading, value) in enumerate(pairs):
+        if number == MAX_FIELDS:
+            raise ValueError(f"it has more than {MAX_FIELDS} fields")
         is_blank = value is None or (isinstance(value, str) and not value.strip())
-        if (name := field_named(heading)) and not is_blank:
+        if (name := field_named(heading)) is None:
+            _warn_if_misspelled(heading[:100])
+        elif is_blank and name == "batch":
+            fields.setdefault(name, "")  # fine for a GEMM, but a convolution's was left out
+        elif not is_blank:
             if name in fields and fields[name] != value:
                 raise ValueError(f"{name} is given twice, with different values")
             fields[name] = value
     return fields
 
 
+@functools.lru_cache(maxsize=4 * MAX_FIELDS)
+def _warn_if_misspelled(heading: str) -> None:
+    for meant in difflib.get_close_matches(heading.lower(), _KNOWN, n=1, cutoff=0.8):
+        log.warning("ignoring the field %r; did you mean %s?", heading, meant)
+
+
 def _gemm(fields: dict[str, Any]) -> GemmProblem:
-    batch = whole_number(fields.get("batch", 1), "batch")
+    batch = 1 if fields.get("batch", "") == "" else whole_number(fields["batch"], "batch")
     return GemmProblem(
         m=whole_number(fields["m"], "m"),
         n=whole_number(fields["n"], "n"),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -14,6 +15,8 @@ from rudatune.cli.problems.tunableop import is_tunableop, read_tunableop
 from rudatune.cli.recorded.jobs import AuthorJob, read_misses
 from rudatune.store.misses import MAX_FILE_BYTES, holds_misses
 
+# Whole lines: a code fence, or a comment. A table's "#" may also head a column of row numbers.
+_REMARKS = re.compile(r"^(```|//|#[^,;\t|\n]*+$).*", re.MULTILINE)
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -40,6 +43,7 @@ def read_problems(data: bytes) -> Sequence[Listed]:
         raise ValueError(f"it is larger than {MAX_FILE_BYTES >> 20} MB; split it")
     text = _decode(data).replace("\r\n", "\n").replace("\r", "\n")
     text = text.replace("\N{ZERO WIDTH NO-BREAK SPACE}", "").rstrip("\x1a")
+    text = _REMARKS.sub("", text)
     if not text.strip():
         raise ValueError("it is empty")
     if "\0" in text:

@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from rudatune.cli.problems.entries import BadLine, Entry
+from rudatune.cli.problems.entries import MAX_PROBLEMS, BadLine, Entry
 from rudatune.cli.problems.fields import entry_of, field_named, names_a_problem
 
 _SPACE = re.compile(r"\s*")
@@ -25,6 +25,8 @@ class _Object(NamedTuple):
 
 
 def read_json_list(text: str) -> list[Entry]:
+    if text.count("{") > 2 * MAX_PROBLEMS:  # parsing them all would take a minute
+        raise ValueError(f"a file may list {MAX_PROBLEMS:,} problems; split it")
     found = (each for value, line in _values(text) for each in _problems_in(value, line))
     return [entry_of(each.pairs, each.line, place) for place, each in enumerate(found, start=1)]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import re
 
-from rudatune.cli.problems.entries import BadLine, Entry, GemmProblem
+from rudatune.cli.problems.entries import MAX_PROBLEMS, BadLine, Entry, GemmProblem
 from rudatune.cli.problems.spelling import dtype_named
 from rudatune.cli.problems.values import whole_number
 
@@ -32,6 +32,8 @@ def read_tunableop(text: str) -> list[Entry]:
         has_begun = has_begun or _ROW.match(line) is not None
         if not has_begun or cells[0].lower() in ("", "validator") or cells[0].startswith("#"):
             continue
+        if len(entries) + len(left_out) == MAX_PROBLEMS:
+            raise BadLine(number, f"a file may list {MAX_PROBLEMS:,} problems; split it")
         try:
             entry = _entry(cells[0], cells[1] if len(cells) > 1 else "")
         except ValueError as error:
