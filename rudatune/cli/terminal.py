@@ -56,14 +56,10 @@ def counted(number: int, noun: str) -> str:
 @contextlib.contextmanager
 def progress(verb: str, total: int) -> Iterator[Callable[[str], None]]:
     """Yields a function to call with each finished item's name. A log gets a line per item."""
+    # A cluster does the list once for each of its hardware models, so the total may grow.
+    counts = ((done, total * math.ceil(done / total)) for done in itertools.count(1))
     if not sys.stderr.isatty():
-        numbers = itertools.count(1)
-
-        def log_line(name: str) -> None:
-            done = next(numbers)  # a cluster does the list once for each of its models
-            print(printable(f"[{done}/{total * math.ceil(done / total)}] {name}"), file=sys.stderr)
-
-        yield log_line
+        yield lambda name: print("[{}/{}]".format(*next(counts)), printable(name), file=sys.stderr)
         return
     from rich import progress as bars
     from rich.console import Console
@@ -79,7 +75,12 @@ def progress(verb: str, total: int) -> Iterator[Callable[[str], None]]:
     console = Console(stderr=True, markup=False, emoji=False, highlight=False)
     with bars.Progress(*columns, console=console, auto_refresh=False, transient=True) as bar:
         task = bar.add_task("", total=total)
-        yield lambda name: bar.update(task, advance=1, description=printable(name), refresh=True)
+
+        def advance(name: str) -> None:
+            done, due = next(counts)
+            bar.update(task, completed=done, total=due, description=printable(name), refresh=True)
+
+        yield advance
 
 
 class _WarningPrinter(logging.Handler):

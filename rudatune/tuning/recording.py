@@ -55,7 +55,7 @@ def record_miss(request: Request) -> None:
             if path not in _files:
                 _files[path] = MissFile(path)
             _files[path].add(miss)
-    except (OSError, ValueError, NotImplementedError) as error:
+    except Exception as error:  # also from the odd objects that inputs may hold
         if (path, type(error)) not in _warned:
             _warned.add((path, type(error)))
             log.warning("%s", printable(f"cannot record {request} in {path}: {error}"))

@@ -76,6 +76,8 @@ def test_two_nodes_tune_each_key_once_also_when_a_worker_is_killed(two_nodes, va
     assert tuned_keys() == sorted([*range(1, 13), 6])  # the first try at 6 was cut off
     assert (ran.json["tunings"], len(ran.json["results"])) == (11, 24)
     assert "lost a worker" in ran.err
+    parents = {path.name for path in Path().glob("parent_*")} - {f"parent_{os.getpid()}"}
+    assert len(parents) == 2
     assert len({pid for _, pid in tunings()} - {os.getpid()}) >= 2
     assert [toylib.winner(length) for length in range(1, 13)] == ["scaling", "adding"] * 6
 

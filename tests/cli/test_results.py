@@ -165,6 +165,18 @@ def test_an_import_that_cannot_be_stored_fails(cli):
     assert ran.status == 1 and "4 decisions could not be stored" in ran.err
 
 
+@pytest.mark.parametrize("value", [None, -1, 1e-320, 1e400, "", "\ud800", [], [[]], {}, [{}]])
+def test_an_odd_value_in_any_field_is_shown_or_refused(cli, value):
+    decision = json.loads(EXPORT.read_text())["decisions"][0]
+    first, *others = decision["trials"]
+    changes = [{name: value} for name in decision]
+    changes += [{"trials": [first | {name: value}, *others]} for name in first]
+    for change in changes:
+        Path("odd.json").write_text(json.dumps({"format": 1, "decisions": [decision | change]}))
+        commands = ["show", "-v"], ["report"], ["import", "-o", "merged.json"]
+        assert {cli(*words, "odd.json").status for words in commands} in ({0}, {2})
+
+
 def test_diff_tells_winners_apart_and_not_times(cli, store):
     assert cli("diff", won_by("a.json", "x", 1.0), won_by("b.json", "x", 2.0)).status == 0
     assert cli("diff", EXPORT).status == 0

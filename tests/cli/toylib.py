@@ -13,6 +13,9 @@ from rudatune.testing import FakeDevice
 DEVICE = FakeDevice("toy")
 TUNER = LocalTuner("toylib", version="v1")
 
+if "TOYLIB_FOLDER" in os.environ:  # on Ray, where a worker's parent is its node
+    Path(os.environ["TOYLIB_FOLDER"], f"parent_{os.getppid()}").touch()
+
 
 def trial_inputs(key, x):
     """Runs once per tuning."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import attrs
@@ -51,20 +51,23 @@ def select_jobs(args: argparse.Namespace) -> list[Job]:
 
 def check_sets(jobs: Sequence[Job]) -> None:
     """Import what --sets names. That no job has its tuner is one error, and not one per job."""
+    _require_one({job.operation: job.tuner for job in jobs}.values())
+
+
+def check_devices(jobs: Sequence[Job]) -> None:
+    _require_one({job.device: job.target for job in jobs}.values())
+
+
+def _require_one(attempts: Iterable[Callable[[], object]]) -> None:
     errors = []
-    for job in {job.operation: job for job in jobs}.values():
+    for attempt in attempts:
         try:
-            job.tuner()
-        except ValueError as error:
+            attempt()
+        except (ValueError, RuntimeError) as error:
             errors.append(error)
         else:
             return
     raise errors[0]
-
-
-def check_devices(jobs: Sequence[Job]) -> None:
-    for job in {job.device: job for job in jobs}.values():
-        job.target()
 
 
 def _entries(source: str) -> Sequence[Listed]:

@@ -25,7 +25,8 @@ def is_tunableop(text: str) -> bool:
 
 def read_tunableop(text: str) -> list[Entry]:
     """Rows that `matmul` cannot stand for, such as 8-bit ones, are left out with a warning."""
-    entries, left_out = [], []
+    entries: list[Entry] = []
+    left_out: list[str] = []
     has_begun = False
     for number, line in enumerate(text.split("\n"), start=1):
         cells = [cell.strip(' "') for cell in re.split(r"[,;\t|]", line.strip(" \t,;"))]
