@@ -6,6 +6,7 @@ logarithms of the times, so a margin is a ratio.
 
 from __future__ import annotations
 
+import itertools
 import math
 import statistics
 from collections.abc import Collection, Mapping
@@ -22,6 +23,8 @@ AGREEING_RATIO = 1.3
 COSTLY_SECONDS = 0.05  # no hiccup lasts this long, and a second sample would cost too much
 LEAST_NOISE = 0.001
 SHORTEST_SECONDS = 1e-12
+HICCUP_RATIO = 6.0  # a jolt this far above the median is no ordinary noise
+FEW_JOLTS = 6  # with this many, the noise may well be twice what it seems
 
 
 @attrs.frozen(kw_only=True)
@@ -47,7 +50,7 @@ PRESETS = {
     ),
     "default": Policy(
         confidence=1.8,
-        tie_confidence=2.2,
+        tie_confidence=2.8,
         least_gain=0.004,
         min_rounds=4,
         max_rounds=30,
@@ -56,7 +59,7 @@ PRESETS = {
     ),
     "thorough": Policy(
         confidence=3.0,
-        tie_confidence=2.4,
+        tie_confidence=2.8,
         least_gain=0.002,
         min_rounds=8,
         max_rounds=120,
@@ -78,6 +81,7 @@ class Race:
         self._policy = policy
         self._entrants: dict[str, _Entrant] = {}
         self._steps: list[float] = []  # from each sample to the same candidate's next
+        self._jolts: list[float] = []  # between neighbours' steps, in which a drift cancels
         self._rounds = 1
         self._leader: str | None = None
         self.live: list[str] = []
@@ -120,10 +124,13 @@ class Race:
 
     def add_round(self, times: Mapping[str, float]) -> None:
         """One more sample of each live candidate."""
+        steps = []
         for name in self.live:
             samples = self._entrants[name].samples
-            self._steps.append(_log(times[name]) - _log(samples[-1]))
+            steps.append(_log(times[name]) - _log(samples[-1]))
             samples.append(times[name])
+        self._steps += steps
+        self._jolts += [abs(a - b) for a, b in itertools.pairwise(steps)]
         self._rounds += 1
         if len(self.live) > 1:
             self._drop_losers()
@@ -148,7 +155,7 @@ class Race:
 
     def _standings(self) -> _Standings:
         logs = np.array([[_log(t) for t in self._entrants[name].samples] for name in self.live])
-        return _Standings(logs, np.array(self._steps))
+        return _Standings(logs, np.array(self._steps), np.array(self._jolts))
 
     def _drop_losers(self) -> None:
         policy, view = self._policy, self._standings()
@@ -158,7 +165,7 @@ class Race:
         # and since it is judged again each round, that takes more than the final verdict does.
         margins = np.where(
             senior,
-            max((policy.tie_confidence + 1) * view.error, policy.least_gain),
+            max((policy.tie_confidence + 1) * view.safe_error, policy.least_gain),
             policy.confidence * view.error - policy.least_gain,
         )
         gaps = view.gaps
@@ -169,7 +176,10 @@ class Race:
         stays = gaps < margins
         if self._rounds >= policy.min_rounds:
             width = max(3, policy.field_width // self._rounds)
-            stays[np.argsort(view.gaps, kind="stable")[width:]] = False
+            ranks = view.gaps.argsort(kind="stable").argsort()
+            kept = [name for name, is_kept in zip(self.live, stays, strict=True) if is_kept]
+            eldest = min(kept, key=self._seniority, default=None)  # wins a tie, so keeps its place
+            stays &= (ranks < width) | np.array([name == eldest for name in self.live])
         stays |= view.beat_the_leader_lately()
         stays[view.leader] = True
         self.live = [name for name, kept in zip(self.live, stays, strict=True) if kept]
@@ -178,13 +188,15 @@ class Race:
 class _Standings:
     """How far each live candidate trails the leader, with the clock's moods taken out."""
 
-    def __init__(self, logs: Logs, steps: NDArray[np.float64]) -> None:
+    def __init__(self, logs: Logs, steps: NDArray[np.float64], jolts: NDArray[np.float64]) -> None:
         count, rounds = logs.shape
         drift = float(np.median(steps))  # per round
-        # The median size of a difference of two normal samples is 0.954 standard deviations.
-        noise = float(np.median(np.abs(steps - drift))) / 0.954
-        self.noise = max(noise, LEAST_NOISE) * (1 + 4 / len(steps))
+        # A jolt holds four samples, so its mean size is 1.596 standard deviations of one.
+        noise = float(jolts[jolts <= HICCUP_RATIO * np.median(jolts)].mean()) / 1.596
+        doubt = 1 + FEW_JOLTS / len(jolts)
+        self.noise = max(noise, LEAST_NOISE) * doubt
         self.error = self.noise * math.sqrt(2 / rounds)
+        self.safe_error = self.error * doubt  # a tie must not be broken by a few lucky samples
         self._logs = logs
 
         level = logs - drift * np.arange(count)[:, None] / count  # later in a round is later

@@ -46,7 +46,11 @@ def test_one_hiccup_does_not_sink_the_fastest():
 
 
 def test_of_two_equals_under_noise_the_first_wins():
-    assert winners(100, a=1, b=1).count("a") >= 95
+    assert winners(200, a=1, b=1).count("a") >= 196
+
+
+def test_of_many_equals_under_noise_the_first_wins():
+    assert winners(30, **dict.fromkeys("abcdefgh", 1)).count("a") >= 27
 
 
 def test_one_that_is_a_fifth_faster_always_wins():
