@@ -10,6 +10,7 @@ from typing import Any, cast
 import numpy as np
 
 from rudatune.devices.arrays import Adapter, adapter_for
+from rudatune.devices.arrays.numpy_arrays import NUMPY
 from rudatune.kernels.tasks import ITEMSIZE, DType, Layout
 from rudatune.keys import pow2_factor
 
@@ -33,14 +34,14 @@ def adapter_of(array: object, name: str) -> Adapter:
 
 def traits_of(array: Any, name: str, adapter: Adapter) -> Traits:
     """Cheap to gather and to hash, since a warm call does both."""
+    if type(array) is np.ndarray and adapter is NUMPY:
+        return array.shape, array.strides, NUMPY.address(array) & 15, array.dtype, "cpu"
     if adapter_for(array) is not adapter:
         other = adapter_of(array, name)
         raise TypeError(
             f"the arrays of one call must be of one kind, but {name} is from {other.library} on "
             f"{other.place(array)}, unlike the first, which is from {adapter.library}"
         )
-    if type(array) is np.ndarray:
-        return array.shape, array.strides, adapter.address(array) & 15, array.dtype, "cpu"
     if isinstance(array, np.ma.MaskedArray):
         raise TypeError(f"{name} is a masked array: fill its masked values first")
     return (

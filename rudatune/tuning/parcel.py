@@ -55,7 +55,7 @@ class Parcel:
         return Parcel(payload, [_pack(group, stream) for group in overlapping([*spans.values()])])
 
     def open(self) -> Any:
-        arrays = {}
+        arrays: dict[int, Any] = {}
         for stretch in self._stretches:
             arrays |= _unpack(stretch)
 

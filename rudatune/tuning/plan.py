@@ -115,7 +115,7 @@ class Plan:
         family, position = family_of(self._spec, tunable), seniority(self._spec, tunable)[1]
         if family is None or (pool := self._pools.get(family)) is None:
             return False
-        return bool(pool[min(pool.searchsorted(position), len(pool) - 1)] == position)
+        return bool(pool[min(int(pool.searchsorted(position)), len(pool) - 1)] == position)
 
     def _list(self, allowance: int) -> list[AnyTunable]:
         """Before a search: the first guesses, one of each space, and all of a small space."""

@@ -13,6 +13,7 @@ from rudatune.ops import ConvOptions, conv_dgrad
 from rudatune.ops.convolution import conv_call
 from rudatune.ops.cpu.candidates import kernel_for
 from rudatune.ops.dispatch import TUNER
+from rudatune.tunable import function_of
 
 CALLS = 2000
 
@@ -22,7 +23,7 @@ def main():
     options, out = ConvOptions(padding=1), np.empty_like(grad)
     call = conv_call("dgrad", grad, weights, grad.shape, options, out=out)
     winner = TUNER.tune(*call).winner
-    kernel = kernel_for(call.tunables._spec.find(winner).fn.args[0], call.inputs[-2])
+    kernel = kernel_for(function_of(call.tunables._spec.find(winner)).args[0], call.inputs[-2])
     addresses = grad.ctypes.data, weights.ctypes.data, 0, out.ctypes.data
     sides = {
         "kernel alone": lambda: kernel(*addresses),

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 import rudatune
 from rudatune.kernels.cpu import product, staging, threads
 from rudatune.kernels.cpu.winograd import plans
+from rudatune.ops.cpu import candidates
 from rudatune.testing import each_candidate
 from tests.cuda.kernels.answers import SCENARIOS, VOLUMES, operand_shapes, problem, random
 from tests.ops.passes import PASSES, VIEWS, check_every_candidate, run_pass
@@ -32,6 +33,8 @@ PROBLEMS = {
     "groups of 2": problem((6, 7), (22, 22), 3, stride=2, padding=1, groups=11),
     "groups of 4": problem((6, 7), (36, 36), 3, padding=1, groups=9),
     "groups of 8": problem((6, 7), (24, 24), 3, stride=2, padding=1, groups=3),
+    "few channels out": problem((7, 9), (20, 3), 3, stride=(2, 1), padding=1),
+    "long depthwise row": problem((2, 900), (9, 9), 3, stride=(1, 2), padding=1, groups=9),
     "patches": problem((8, 12), (3, 20), 4, stride=4),
 }
 ONE_OF_EACH = ["ragged tiles", "winograd, stride 2", "stem", "wide depthwise, strided"]
@@ -98,6 +101,17 @@ def test_threads_share_any_problem(conv_pass, count, monkeypatch):
     with rudatune.configure(threads=count):
         for conv in PROBLEMS.values():
             assert len(check_every_candidate(conv_pass, conv)) > 1
+
+
+@pytest.mark.parametrize("vector_bytes", [16, 64])
+def test_every_candidate_is_right_with_the_vectors_of_neon_and_avx512(
+    conv_pass, vector_bytes, monkeypatch
+):
+    # LLVM splits or narrows them to what this processor has.
+    host = candidates.current_host()._replace(vector_bytes=vector_bytes, registers=32)
+    monkeypatch.setattr(candidates, "current_host", lambda: host)
+    for name in ("winograd, groups", "ragged tiles", "stem", "wide depthwise", "groups of 4"):
+        assert len(check_every_candidate(conv_pass, PROBLEMS[name])) > 1
 
 
 def test_long_sums_and_large_batches_go_in_parts(conv_pass, monkeypatch):

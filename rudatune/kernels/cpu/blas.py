@@ -1,4 +1,4 @@
-"""Holding NumPy's BLAS to the kernels' thread count."""
+"""NumPy's BLAS, held to the kernels' thread count."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import threadpoolctl
 
 _UNLIMITED = contextlib.nullcontext()
@@ -21,6 +22,12 @@ class _Limit:
         self.lock = threading.Lock()
         self.users = 0
         self.before: list[int] = []
+
+
+@np.errstate(all="ignore")  # as silent about overflow as the other kernels
+def blas_matmul(a: Any, b: Any, out: Any, threads: int) -> None:
+    with blas_threads(threads):
+        np.matmul(a, b, out)
 
 
 def blas_threads(count: int) -> contextlib.AbstractContextManager[None]:

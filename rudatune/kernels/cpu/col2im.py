@@ -21,7 +21,7 @@ from rudatune.kernels.cpu.compiler import compiled_loop, routine_address
 from rudatune.kernels.cpu.conv_maps import patches, pixels
 from rudatune.kernels.cpu.gather import ROW_TABLES, SEGMENT_BYTES, list_rows, list_segments
 from rudatune.kernels.cpu.host import Host, Kernel, ceil_div, even_block, odd_lines
-from rudatune.kernels.cpu.implicit_gemm import DEPTH, product_tile, register_tiles
+from rudatune.kernels.cpu.implicit_gemm import product_tile, register_tiles
 from rudatune.kernels.cpu.intrinsics import call, table_at
 from rudatune.kernels.cpu.main_loop import K_IN_COLUMNS, K_IN_ROWS
 from rudatune.kernels.cpu.matrix import MATRIX, plain
@@ -143,7 +143,7 @@ def _own_multiply(depth: int, row_step: int, columns: int, itemsize: int, host: 
         a, b = plain([(rows, row_step)], depth), plain([(depth, columns * itemsize)], columns)
         out = plain([(rows, columns * itemsize)], columns)
         products = [Product(a, b, out, K_IN_COLUMNS, K_IN_ROWS)]
-        blocks = cache_blocks(products, tile, DEPTH, host)
+        blocks = cache_blocks(products, tile, host)
         return plan_products(products, 1, tile, blocks, host._replace(threads=1))
 
     kernel(1)  # compiles now, not in the first call

@@ -49,10 +49,8 @@ class Phase(NamedTuple):
 
     start: int
     size: int
-    first_tap: int
-    tap_period: int
-    taps: int
-    first_source: int  # the output position that the first tap brings to `start`
+    taps: range  # from last to first, so that their sources ascend
+    first_source: int  # the output position that `taps[0]` brings to `start`
     source_shift: int  # from one of these taps to the next
 
 
@@ -82,7 +80,7 @@ def dgrad_product(task: ConvTask, phases: tuple[Phase, ...]) -> Product:
         Axis(
             size=phase.size,
             step=step,
-            taps=phase.taps,
+            taps=len(phase.taps),
             tap_step=phase.source_shift * step,
             first=phase.first_source,
             scale=1,
@@ -94,20 +92,14 @@ def dgrad_product(task: ConvTask, phases: tuple[Phase, ...]) -> Product:
     taps = list(zip(phases, weight_steps, strict=True))
     targets = list(zip(phases, out_steps, problem.stride, strict=True))
     return Product(
-        a=gathered(
-            Axis(problem.batch, task.a.strides[0]),
-            sources,
-            c_out,
-            offset=sum(axis.first * axis.step for axis in sources),
-            group_step=c_out * itemsize,
-        ),
+        a=_over_taps(task.a, sources, c_out, itemsize, merges=problem.stride[-1] == 1),
         b=plain(
             [
-                *((phase.taps, phase.tap_period * step) for phase, step in taps),
+                *((len(phase.taps), phase.taps.step * step) for phase, step in taps),
                 (c_out, task.b.strides[0]),
             ],
             c_in,
-            offset=sum(phase.first_tap * step for phase, step in taps),
+            offset=sum(phase.taps.start * step for phase, step in taps),
             group_step=c_out * task.b.strides[0],
         ),
         out=plain(
@@ -146,17 +138,19 @@ def patches(layout: Layout, problem: ConvProblem, itemsize: int, *, merges: bool
         )
         for axis, step in enumerate(layout.strides[1:-1])
     ]
-    channels, x, span = problem.in_channels // problem.groups, axes[-1], 1
-    taps_adjoin = problem.dilation[-1] == 1 and x.tap_step == channels * itemsize
-    if (
-        merges
-        and taps_adjoin
-        and channels < FEW_CHANNELS
-        and x.taps * channels <= LONGEST_MERGED_RUN
-    ):
-        axes[-1], span = x._replace(taps=1), x.taps
+    return _over_taps(layout, axes, problem.in_channels // problem.groups, itemsize, merges)
+
+
+def _over_taps(
+    layout: Layout, axes: list[Axis], channels: int, itemsize: int, merges: bool
+) -> Matrix:
+    """If it `merges`, a row of taps whose few channels adjoin becomes one longer run."""
+    x, span = axes[-1], 1
+    adjoin = x.tap_shift == 1 and x.tap_step == channels * itemsize
+    if merges and adjoin and channels < FEW_CHANNELS and x.taps * channels <= LONGEST_MERGED_RUN:
+        axes, span = [*axes[:-1], x._replace(taps=1)], x.taps
     return gathered(
-        Axis(problem.batch, layout.strides[0]),
+        Axis(layout.shape[0], layout.strides[0]),
         axes,
         channels * span,
         offset=sum(axis.first * step for axis, step in zip(axes, layout.strides[1:], strict=False)),
@@ -178,16 +172,14 @@ def _axis_phases(
     first_taps = {(tap * dilation - padding[0]) % stride: tap for tap in range(min(period, kernel))}
     phases = []
     for start in range(min(stride, size)):
-        first = first_taps.get(start, kernel)
+        taps = range(first_taps.get(start, kernel), kernel, period)[::-1]
         phases.append(
             Phase(
                 start=start,
                 size=len(range(start, size, stride)),
-                first_tap=first,
-                tap_period=period,
-                taps=len(range(first, kernel, period)),
-                first_source=(start + padding[0] - first * dilation) // stride,
-                source_shift=-(period * dilation // stride),
+                taps=taps,
+                first_source=(start + padding[0] - taps.start * dilation) // stride,
+                source_shift=period * dilation // stride,
             )
         )
     return tuple(phases)

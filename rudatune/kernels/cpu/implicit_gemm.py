@@ -15,8 +15,6 @@ from rudatune.kernels.cpu.product import cache_blocks, plan_products
 from rudatune.kernels.cpu.register_tile import ProductTile
 from rudatune.kernels.tasks import ITEMSIZE, ConvTask
 
-DEPTH = 256
-
 
 def plan_implicit_gemm(task: ConvTask, host: Host, *, rows: int, vectors: int) -> Kernel:
     if task.conv_pass == "dgrad":
@@ -25,7 +23,7 @@ def plan_implicit_gemm(task: ConvTask, host: Host, *, rows: int, vectors: int) -
     else:
         products = [forward_product(task) if task.conv_pass == "forward" else wgrad_product(task)]
     tile = product_tile(ITEMSIZE[task.dtype], host, rows, vectors)
-    blocks = cache_blocks(products, tile, DEPTH, host)
+    blocks = cache_blocks(products, tile, host)
     is_wgrad = task.conv_pass == "wgrad"
     kernel = plan_products(products, task.problem.groups, tile, blocks, host, splits_depth=is_wgrad)
     return swapped(kernel) if is_wgrad else kernel

@@ -20,12 +20,16 @@ from rudatune.kernels.cpu.gather import (
     repeat_last_row,
 )
 from rudatune.kernels.cpu.intrinsics import call, table_at, take_ticket
+from rudatune.kernels.cpu.lookahead import prefetch_step, wish_for
+from rudatune.kernels.cpu.register_tile import UNROLL
 from rudatune.kernels.cpu.simd import WORD
 
 # How an operand's `Matrix` relates to k.
 K_IN_COLUMNS = 0
 K_IN_ROWS = 1
 K_IN_ROWS_UNPACKED = 2  # `b` only: evenly spaced rows, each a whole number of vectors
+
+Block = tuple[int, int, int, int]  # the first k and how many; the first column and how many
 
 
 class Loop(NamedTuple):
@@ -59,6 +63,7 @@ class Scratch(NamedTuple):
     source_segments: int
     redirected: int
     cut_runs: int
+    wishes: int
 
 
 def run_items(
@@ -106,7 +111,7 @@ def _multiply(
     out: int,
     scratch: int,
 ) -> None:
-    a_rows, out_rows, segments = scratch + at.a_rows, scratch + at.out_rows, scratch + at.a_segments
+    a_rows, out_rows = scratch + at.a_rows, scratch + at.out_rows
     list_rows(product.out, out, item.first_row, item.rows, out_rows, loop.pitch)
     repeat_last_row(out_rows, item.rows, loop.tile_rows, 1, loop.pitch)
     if product.a_order == K_IN_COLUMNS:
@@ -118,49 +123,102 @@ def _multiply(
     k_end, column_end = item.first_k + item.depth, item.first_column + item.columns
     # A sum over nothing still has its zeros to write.
     for k in range(item.first_k, max(k_end, item.first_k + 1), loop.depth_block):
-        depth, is_first = min(loop.depth_block, k_end - k), k == item.first_k
-        if product.a_order == K_IN_COLUMNS:
-            a_step = loop.itemsize
-            segment_count = list_segments(product.a, k, depth, loop.itemsize, segments)
-        else:
-            a_step, segment_count = loop.tile_rows * loop.itemsize, 1
-            table_at(segments)[0], table_at(segments)[1] = 0, depth
-            packed_a = (loop.copy_a, scratch + at.packed_a, a_step, loop.a_slab_step)
-            _copy_block(
-                loop, at, product.a, a, k, depth, item.first_row, item.rows, packed_a, scratch
-            )
-
+        depth = min(loop.depth_block, k_end - k)
+        left = _block_of_a(loop, at, product, item, a, k, depth, scratch)
         for column in range(item.first_column, column_end, loop.column_block):
-            columns, offset = min(loop.column_block, column_end - column), column * loop.itemsize
-            block, b_step, panel_step = _block_of_b(
-                loop, at, product, b, k, depth, column, columns, scratch
-            )
-            for row in range(0, item.rows, loop.tile_rows):
-                tile = a_rows + row * WORD
-                table, table_step = tile, 0
-                if product.a.padded and any_at_edge(tile, loop.pitch, loop.tile_rows):
-                    table, table_step = scratch + at.redirected, loop.tile_rows * WORD
-                    _redirect_tile(loop, at, product.a, tile, segment_count, scratch)
-                call(
-                    loop.tile,
-                    (
-                        table,
-                        table_step,
-                        a_step,
-                        segments,
-                        segment_count,
-                        block,
-                        b_step,
-                        panel_step,
-                        out_rows + row * WORD,
-                        offset,
-                        min(loop.tile_rows, item.rows - row),
-                        columns,
-                        bias + offset if bias and is_first else 0,
-                        not is_first,
-                        tile + loop.tile_rows * WORD,
-                    ),
-                )
+            block = (k, depth, column, min(loop.column_block, column_end - column))
+            right = _block_of_b(loop, at, product, b, block, scratch)
+            wishes = (0, 0)
+            if product.prefetches_blocks:
+                wishes = _wish_for_next(loop, at, product, item, a, b, block, scratch)
+            _run_tiles(loop, at, product.a, item, block, left, right, wishes, bias, scratch)
+
+
+@compiled_part
+def _run_tiles(
+    loop: Loop,
+    at: Scratch,
+    a_matrix: Any,
+    item: Any,
+    block: Block,
+    left: tuple[int, int, int],
+    right: tuple[int, int, int],
+    wishes: tuple[int, int],
+    bias: int,
+    scratch: int,
+) -> None:
+    """All of an item's rows, times one block of `b`."""
+    (k, _, column, columns), (a_step, _, segment_count) = block, left
+    offset, is_first, wished = column * loop.itemsize, k == item.first_k, 0
+    start = (bias + offset if bias and is_first else 0, not is_first)
+    for row in range(0, item.rows, loop.tile_rows):
+        tile = scratch + at.a_rows + row * WORD
+        rows = (tile, 0)
+        if a_matrix.padded and any_at_edge(tile, loop.pitch, loop.tile_rows):
+            rows = (scratch + at.redirected, loop.tile_rows * WORD)
+            _redirect_tile(loop, at, a_matrix, tile, segment_count, scratch)
+        ahead = (tile + loop.tile_rows * WORD, loop.tile_rows - 1, UNROLL * a_step)
+        if wished < wishes[0]:
+            ahead = (scratch + at.wishes + wished * WORD, wishes[0] - wished - 1, wishes[1])
+            wished += 2 * -(-columns // loop.tile_width)
+        height = min(loop.tile_rows, item.rows - row)
+        result = (scratch + at.out_rows + row * WORD, offset, height, columns)
+        call(loop.tile, (*rows, *left, *right, *result, *start, *ahead))
+
+
+@compiled_part
+def _block_of_a(
+    loop: Loop, at: Scratch, product: Any, item: Any, a: int, k: int, depth: int, scratch: int
+) -> tuple[int, int, int]:
+    """Its step along k, the address of its segments, and their count."""
+    segments = scratch + at.a_segments
+    if product.a_order == K_IN_COLUMNS:
+        return loop.itemsize, segments, list_segments(product.a, k, depth, loop.itemsize, segments)
+    step = loop.tile_rows * loop.itemsize
+    target = (loop.copy_a, scratch + at.packed_a, step, loop.a_slab_step)
+    _copy_block(loop, at, product.a, a, (k, depth, item.first_row, item.rows), target, scratch)
+    table_at(segments)[0], table_at(segments)[1] = 0, depth
+    return step, segments, 1
+
+
+@compiled_part
+def _wish_for_next(
+    loop: Loop,
+    at: Scratch,
+    product: Any,
+    item: Any,
+    a: int,
+    b: int,
+    block: Block,
+    scratch: int,
+) -> tuple[int, int]:
+    """List what will be packed after this block. Returns the count, and the step to prefetch by."""
+    k, depth, column, columns = block
+    size, rounds = loop.itemsize, max(depth // UNROLL, 1)
+    slots = 2 * -(-columns // loop.tile_width) * -(-item.rows // loop.tile_rows)
+    column_end, a_columns = item.first_column + item.columns, 0
+    column += columns
+    if column == column_end:
+        k, column = k + depth, item.first_column
+        a_columns = item.rows if product.a_order == K_IN_ROWS else 0
+    depth = min(loop.depth_block, item.first_k + item.depth - k)
+    columns = min(loop.column_block, column_end - column)
+    step = prefetch_step(depth * (columns + a_columns) * size, slots * rounds)
+    # The register tile adds the offset of `a`'s segment to each.
+    wishes = (scratch + at.wishes, rounds * step, table_at(scratch + at.a_segments)[0])
+    rows, count = (scratch + at.source_rows, loop.pitch), 0
+    if a_columns:
+        origin = a + item.first_row * size
+        count = wish_for(product.a, origin, k, depth, a_columns * size, rows, wishes, count)
+    if product.b_order == K_IN_COLUMNS:
+        count = wish_for(
+            product.b, b + k * size, column, columns, depth * size, rows, wishes, count
+        )
+    else:
+        count = wish_for(
+            product.b, b + column * size, k, depth, columns * size, rows, wishes, count
+        )
+    return count, step
 
 
 @compiled_part
@@ -189,18 +247,10 @@ def _redirect_tile(
 
 @compiled_part
 def _block_of_b(
-    loop: Loop,
-    at: Scratch,
-    product: Any,
-    b: int,
-    k: int,
-    depth: int,
-    column: int,
-    columns: int,
-    scratch: int,
+    loop: Loop, at: Scratch, product: Any, b: int, block: Block, scratch: int
 ) -> tuple[int, int, int]:
     """The block's address, its step along k, and its step from panel to panel."""
-    matrix, packed = product.b, scratch + at.packed_b
+    matrix, packed, (k, depth, column, columns) = product.b, scratch + at.packed_b, block
     if product.b_order == K_IN_ROWS_UNPACKED:
         start = b + matrix.offset + k * matrix.x.step + column * loop.itemsize
         return start, matrix.x.step, loop.tile_width * loop.itemsize
@@ -210,7 +260,7 @@ def _block_of_b(
         call(loop.transpose_b, (rows, columns, k * loop.itemsize, depth, packed, loop.b_panel_step))
     elif depth:
         target = (loop.copy_b, packed, loop.b_row_step, loop.b_panel_step)
-        _copy_block(loop, at, matrix, b, k, depth, column, columns, target, scratch)
+        _copy_block(loop, at, matrix, b, block, target, scratch)
     return packed, loop.b_row_step, loop.b_panel_step
 
 
@@ -220,15 +270,12 @@ def _copy_block(
     at: Scratch,
     matrix: Any,
     origin: int,
-    k: int,
-    depth: int,
-    column: int,
-    columns: int,
+    block: Block,
     target: tuple[int, int, int, int],
     scratch: int,
 ) -> None:
     """Pack from a matrix whose rows are the k. `target` is a routine, an address and two steps."""
-    copy, packed, row_step, panel_step = target
+    (k, depth, column, columns), (copy, packed, row_step, panel_step) = block, target
     rows, segments = scratch + at.source_rows, scratch + at.source_segments
     list_rows(matrix, origin, k, depth, rows, loop.pitch)
     for index in range(list_segments(matrix, column, columns, loop.itemsize, segments)):

@@ -11,9 +11,9 @@ import attrs
 import numpy as np
 
 from rudatune.errors import Unsupported
-from rudatune.kernels.cpu.blas import blas_threads
+from rudatune.kernels.cpu.blas import blas_matmul
 from rudatune.kernels.cpu.host import Host, Kernel, even_block, round_up
-from rudatune.kernels.cpu.implicit_gemm import DEPTH, product_tile, register_tiles, swapped
+from rudatune.kernels.cpu.implicit_gemm import product_tile, swapped
 from rudatune.kernels.cpu.main_loop import K_IN_COLUMNS, K_IN_ROWS, K_IN_ROWS_UNPACKED
 from rudatune.kernels.cpu.matrix import Matrix, plain
 from rudatune.kernels.cpu.product import Blocks, Product, cache_blocks, plan_products
@@ -29,15 +29,14 @@ from rudatune.kernels.tasks import ITEMSIZE, Layout, MatmulTask
 
 Plan = Callable[[MatmulTask, Host], Kernel]
 
-MOST_STREAMED_ROWS = 64
+MOST_STREAMED_ROWS = 8
 STREAMED_SUM_BYTES = 128 << 10
 
 
 def plan_blas(task: MatmulTask, host: Host) -> Kernel:
     def run(a: int, b: int, bias: int, out: int) -> None:
         left, right = view_of(a, task.a, task.dtype), view_of(b, task.b, task.dtype)
-        with blas_threads(host.threads), np.errstate(all="ignore"):
-            np.matmul(left, right, out=view_of(out, task.out, task.dtype))
+        blas_matmul(left, right, view_of(out, task.out, task.dtype), host.threads)
 
     return run
 
@@ -47,15 +46,15 @@ def plan_gemm(task: MatmulTask, host: Host, *, rows: int, vectors: int) -> Kerne
     tile = product_tile(ITEMSIZE[task.dtype], host, rows, vectors)
 
     def plan(product: Product, groups: int) -> Kernel:
-        blocks = cache_blocks([product], tile, DEPTH, host)
+        blocks = cache_blocks([product], tile, host)
         return plan_products([product], groups, tile, blocks, host, splits_depth=True)
 
     return _over_batch(task, plan)
 
 
-def plan_streamed(task: MatmulTask, host: Host, *, depth: int) -> Kernel:
+def plan_streamed(task: MatmulTask, host: Host, *, rows: int, depth: int) -> Kernel:
     """For few rows: `b` is read once where it lies, `depth` rows at a time, into cached sums."""
-    tile = product_tile(ITEMSIZE[task.dtype], host, *register_tiles(host)[0])
+    tile = product_tile(ITEMSIZE[task.dtype], host, rows, min(12 // rows, 8))
     if task.m > MOST_STREAMED_ROWS:
         raise Unsupported(f"it is for up to {MOST_STREAMED_ROWS} rows, not {task.m}")
     if not is_readable(task.b, task.dtype) or task.n % tile.lanes:

@@ -19,6 +19,7 @@ from rudatune.kernels.cpu.host import (
     odd_lines,
 )
 from rudatune.kernels.cpu.launch import Launch, PartialSums
+from rudatune.kernels.cpu.lookahead import MOST_WISHES
 from rudatune.kernels.cpu.main_loop import (
     K_IN_COLUMNS,
     K_IN_ROWS,
@@ -29,18 +30,17 @@ from rudatune.kernels.cpu.main_loop import (
 )
 from rudatune.kernels.cpu.matrix import MATRIX, Matrix, plain, record_type
 from rudatune.kernels.cpu.packing import CopyRows, TransposeRows
-from rudatune.kernels.cpu.register_tile import UNROLL, LanewiseTile, ProductTile
+from rudatune.kernels.cpu.register_tile import UNROLL, ProductTile
 from rudatune.kernels.cpu.shares import Extent, Span, split_work
 from rudatune.kernels.cpu.simd import WORD
 from rudatune.kernels.cpu.threads import lay_out, useful_threads
 
 ROWS_PER_ITEM = 1536  # enough to pay for packing b, and few enough to stay in the last cache
+FEW_ROWS = 256
 PACKED_A_BYTES = 1 << 20
 ALL_PACKED_A_BYTES = 16 << 20  # over the threads
 LONGEST_CHAIN = 1024  # blocks added one after another; more would let rounding errors grow
 LONGEST_BLOCK = 4096
-
-Tile = ProductTile | LanewiseTile
 
 
 class Product(NamedTuple):
@@ -51,6 +51,7 @@ class Product(NamedTuple):
     out: Matrix
     a_order: int
     b_order: int
+    prefetches_blocks: int = False  # the planner's choice; otherwise it prefetches `a`'s rows
 
     @property
     def depth(self) -> int:
@@ -72,11 +73,15 @@ class Blocks(NamedTuple):
     rows: int
 
 
-def cache_blocks(products: Sequence[Product], tile: ProductTile, depth: int, host: Host) -> Blocks:
-    """Blocks of about `depth`, or deeper if the result is narrow, in half of the L2 cache."""
+def cache_blocks(products: Sequence[Product], tile: ProductTile, host: Host) -> Blocks:
+    """A block of `b` fills half of the L2 cache. Its depth keeps the sums in registers."""
+    depth = 512 if products[0].a_order == K_IN_COLUMNS else 256
     elements = host.l2_bytes // 2 // tile.itemsize
     whole_depth = max(product.depth for product in products)
     columns = max(product.out.run for product in products)
+    if (rows := products[0].out.rows) <= FEW_ROWS and products[0].b_order == K_IN_ROWS:
+        # Long rows stream best, and the next block must fit in the cache with this one.
+        elements, depth = elements // 4, min(depth, max(rows, 64))
     column_block = even_block(columns, elements // max(min(depth, whole_depth), 64), tile.width)
     if products[0].a_order == K_IN_COLUMNS:
         deepest = min(max(elements // column_block, depth), LONGEST_BLOCK)
@@ -90,7 +95,7 @@ def cache_blocks(products: Sequence[Product], tile: ProductTile, depth: int, hos
 def plan_products(
     products: Sequence[Product],
     groups: int,
-    tile: Tile,
+    tile: ProductTile,
     blocks: Blocks,
     host: Host,
     *,
@@ -114,9 +119,11 @@ def plan_products(
         dense = plain([(out.rows, row_bytes)], out.run, group_step=out.rows * row_bytes)
         products = [products[0]._replace(out=dense)]
     blocks = blocks._replace(rows=int(items["rows"].max()))
+    products = [each._replace(prefetches_blocks=_waits_on_packing(each)) for each in products]
     zeros = np.zeros(_longest_padding(products, tile, blocks), np.uint8)
     loop = _describe_loop(products, tile, blocks, zeros.ctypes.data, host)
-    offsets, size = lay_out(_scratch_sizes(products, loop, blocks))
+    needs = (_scratch_sizes(product, loop, blocks) for product in products)
+    offsets, size = lay_out(map(max, zip(*needs, strict=True)))
     fixed = (loop, Scratch(*offsets), np.array(products, _PRODUCT))
     launch = Launch(run_items, fixed, items, size, threads, host, keeps=zeros)
     if parts == 1:
@@ -125,8 +132,14 @@ def plan_products(
     return PartialSums(launch, parts, (groups, out.rows, out.run), steps, tile.itemsize)
 
 
+def _waits_on_packing(product: Product) -> bool:
+    """Whether reading the next block costs more than reading `a`, and is simple to foresee."""
+    is_plain = product.a.taps == product.b.taps == 1
+    return is_plain and (product.a_order == K_IN_ROWS or product.out.rows <= FEW_ROWS)
+
+
 def _shares(
-    product: Product, groups: int, tile: Tile, blocks: Blocks, threads: int, most_parts: int
+    product: Product, groups: int, tile: ProductTile, blocks: Blocks, threads: int, most_parts: int
 ) -> list[list[Span]]:
     rows, chain = product.out.rows, ceil_div(max(product.depth, 1), blocks.depth)
     depth_parts = min(ceil_div(chain, LONGEST_CHAIN), most_parts)
@@ -153,7 +166,7 @@ def _list_items(shares: list[list[list[Span]]], part_bytes: int) -> Any:
 
 
 def _describe_loop(
-    products: Sequence[Product], tile: Tile, blocks: Blocks, zeros: int, host: Host
+    products: Sequence[Product], tile: ProductTile, blocks: Blocks, zeros: int, host: Host
 ) -> Loop:
     vectors = {"itemsize": tile.itemsize, "lanes": tile.lanes}
     b_orders = {product.b_order for product in products}
@@ -189,20 +202,19 @@ def _describe_loop(
     )
 
 
-def _longest_padding(products: Sequence[Product], tile: Tile, blocks: Blocks) -> int:
+def _longest_padding(products: Sequence[Product], tile: ProductTile, blocks: Blocks) -> int:
     if not any(product.a.padded or product.b.padded for product in products):
         return 0
-    channels = products[0].out.run if isinstance(tile, LanewiseTile) else 0
-    return max(blocks.depth, blocks.columns, channels) * tile.itemsize + CACHE_LINE
+    return max(blocks.depth, blocks.columns) * tile.itemsize + CACHE_LINE
 
 
-def _scratch_sizes(products: Sequence[Product], loop: Loop, blocks: Blocks) -> Scratch:
-    a, b = products[0].a, products[0].b
+def _scratch_sizes(product: Product, loop: Loop, blocks: Blocks) -> Scratch:
+    a, b = product.a, product.b
     a_segments = ceil_div(blocks.depth, a.run) + 1
     b_segments = ceil_div(blocks.columns, max(b.run, 1)) + 1
     panels = ceil_div(blocks.columns, loop.tile_width)
-    packs_b = any(product.b_order != K_IN_ROWS_UNPACKED for product in products)
-    packs_a = products[0].a_order == K_IN_ROWS
+    packs_b = product.b_order != K_IN_ROWS_UNPACKED
+    packs_a = product.a_order == K_IN_ROWS
     cut_runs = max(
         loop.tile_rows * a_segments * a.run * (a.span > 1), blocks.depth * b.run * (b.span > 1)
     )
@@ -216,4 +228,5 @@ def _scratch_sizes(products: Sequence[Product], loop: Loop, blocks: Blocks) -> S
         source_segments=max(b_segments, 2) * SEGMENT_BYTES,
         redirected=max(a_segments * loop.tile_rows * WORD, loop.pitch),
         cut_runs=cut_runs * loop.itemsize,
+        wishes=(MOST_WISHES + 1) * WORD,
     )

@@ -1,12 +1,8 @@
-"""The innermost loops: a few rows of the result, summed in vector registers.
-
-Both routines here take the arguments of `TileArguments`, so one main loop drives either.
-"""
+"""The innermost loop: a few rows of the result, summed in vector registers."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
 from typing import NamedTuple
 
 import attrs
@@ -40,7 +36,9 @@ class TileArguments(NamedTuple):
     columns: Int
     bias: Int  # or 0
     accumulate: Int
-    ahead: Int  # a table with as many addresses as `a_rows`, of rows that will be needed next
+    ahead: Int  # a table of addresses to prefetch from, plus a segment's offset: two per panel
+    last_ahead: Int  # the index of its last entry
+    ahead_step: Int  # how far they move in each `UNROLL` steps
 
 
 @attrs.frozen(kw_only=True)
@@ -89,9 +87,8 @@ class ProductTile:
         column = panel * (self.width * self.itemsize)
         sums = _start_sums(code, given, column, rows, vectors, last)
         b_start = code.variable(given.b + panel * given.b_panel_step)
-        # Between them, the first few panels ask for all of the next tile's rows.
         ahead = [
-            code.entry(given.ahead, (panel * 2 + each).at_most(self.rows - 1)) for each in (0, 1)
+            code.entry(given.ahead, (panel * 2 + each).at_most(given.last_ahead)) for each in (0, 1)
         ]
         with code.loop(0, given.segment_count) as segment:
             offset = code.entry(given.segments, segment * SEGMENT_WORDS)
@@ -110,91 +107,24 @@ class ProductTile:
                     along.set(code.opaque(along.get() + given.a_step))
                     b.set(code.opaque(b.get() + given.b_step))
 
+                # Beside more rows than six, these would not fit in x86's registers.
+                cursors = [code.variable(each + offset) for each in ahead if rows <= 6]
                 with code.loop(0, length // UNROLL):
-                    for row in ahead if self.rows <= 6 else ():  # more would spill addresses
-                        code.prefetch(row, along.get(), level=2)
+                    for cursor in cursors:
+                        code.prefetch(cursor.get(), level=2)
+                        cursor.set(code.opaque(cursor.get() + given.ahead_step))
                     for _ in range(UNROLL):
                         step()
                 with code.loop(length // UNROLL * UNROLL, length):
                     step()
             b_start.set(b_start.get() + length * given.b_step)
-        _store_sums(code, given, column, sums, last)
-
-
-@attrs.frozen(kw_only=True)
-class LanewiseTile:
-    """For groups that fit in a vector: each lane meets only the lanes of its own group.
-
-    `a` moves along with the result's columns. A segment is one tap, and `b` has a row for each
-    tap and member of a group.
-    """
-
-    itemsize: int
-    lanes: int
-    rows: int
-    vectors: int
-    group: int  # channels in a group; 1 is depthwise
-
-    @property
-    def width(self) -> int:
-        return self.vectors * self.lanes
-
-    @property
-    def arguments(self) -> int:
-        return len(TileArguments._fields)
-
-    def emit(self, code: Code) -> None:
-        given = TileArguments(*code.arguments)
-        for_each_strip(
-            code,
-            given.columns,
-            self.vectors,
-            lambda column, vectors, last: self._emit_strip(code, given, column, vectors, last),
-        )
-
-    def _emit_strip(
-        self, code: Code, given: TileArguments, column: Int, vectors: int, last: Int | None
-    ) -> None:
-        sums = _start_sums(code, given, column, self.rows, vectors, last)
-        with code.loop(0, given.segment_count) as segment:
-            table = given.a_rows + segment * given.a_rows_step
-            offset = code.entry(given.segments, segment * SEGMENT_WORDS)
-            along = code.opaque(offset + given.out_offset + column)
-            b = given.b + column + segment * given.b_step * self.group
-            with code.when(code.entry(table, 0).is_set()):
-                a_rows = [code.entry(table, row) for row in range(self.rows)]
-                for j in range(vectors):
-                    within = j * code.vector_bytes
-                    pixels = [code.load_first(last, row, along + within) for row in a_rows]
-                    for member in range(self.group):
-                        factor = code.load(b + given.b_step * member, within)
-                        for pixel, row_sums in zip(pixels, sums, strict=True):
-                            spread = spread_member(code, pixel, member, self.group)
-                            row_sums[j].set(code.multiply_add(spread, factor, row_sums[j].get()))
-        _store_sums(code, given, column, sums, last)
-
-
-def for_each_strip(
-    code: Code, columns: Int, vectors: int, emit: Callable[[Int, int, Int | None], None]
-) -> None:
-    """Cover the columns with wide strips, then single vectors, then a part of one.
-
-    `emit` takes a strip's offset, its vectors, and its lanes if it is that last part.
-    """
-    wide_end = columns // (vectors * code.lanes) * (vectors * code.lanes)
-    whole_end = columns // code.lanes * code.lanes
-    with code.loop(0, wide_end, vectors * code.lanes) as column:
-        emit(column * code.itemsize, vectors, None)
-    with code.loop(wide_end, whole_end, code.lanes) as column:
-        emit(column * code.itemsize, 1, None)
-    with code.when(whole_end < columns):
-        emit(whole_end * code.itemsize, 1, columns - whole_end)
-
-
-def spread_member(code: Code, vector: object, member: int, group: int) -> object:
-    """Each group's lane number `member`, in all of that group's lanes."""
-    picks = [lane // group * group + member for lane in range(code.lanes)]
-    return vector if group == 1 else code.shuffle(vector, vector, picks)
+        if last is None:
+            _store_sums(code, given, column, sums, None)
+            return
+        with code.when(last < self.lanes):
+            _store_sums(code, given, column, sums, last)
+        with code.when(last > self.lanes - 1):  # on some processors a masked store is very slow
+            _store_sums(code, given, column, sums, None)
 
 
 def _lanes_of(vectors: int, last: Int | None) -> list[Int | None]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from rudatune import Device, Space, Tunable, TunableSet
 from rudatune.kernels.cpu.col2im import plan_col2im
-from rudatune.kernels.cpu.depthwise import WIDEST_GROUP, plan_depthwise
+from rudatune.kernels.cpu.depthwise.plans import WIDEST_GROUP, plan_depthwise
 from rudatune.kernels.cpu.fallback import plan_conv_fallback
 from rudatune.kernels.cpu.implicit_gemm import plan_implicit_gemm, register_tiles
 from rudatune.kernels.cpu.staging import compute_type, dense, plan_staged_conv
@@ -24,7 +24,7 @@ def conv_tunables(device: Device, conv_pass: ConvPass) -> TunableSet[Any, None, 
     tiles = [{"rows": rows, "vectors": count} for rows, count in register_tiles(current_host())]
     families: list[tuple[str, Callable[..., Any], list[dict[str, Any]]]] = [
         ("implicit_gemm", plan_implicit_gemm, tiles),
-        ("depthwise", plan_depthwise, [] if conv_pass == "wgrad" else [{"rows": 3}, {"rows": 6}]),
+        ("depthwise", plan_depthwise, []),
         ("winograd", plan_winograd, [{"tile": 4}, {"tile": 2}]),
     ]
     if conv_pass == "dgrad":

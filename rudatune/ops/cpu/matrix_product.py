@@ -6,7 +6,10 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from rudatune import Device, Space, Tunable, TunableSet
+from rudatune.kernels.cpu.blas import blas_matmul
 from rudatune.kernels.cpu.fallback import plan_matmul_fallback
 from rudatune.kernels.cpu.implicit_gemm import register_tiles
 from rudatune.kernels.cpu.matmul import (
@@ -18,7 +21,13 @@ from rudatune.kernels.cpu.matmul import (
 )
 from rudatune.kernels.cpu.staging import compute_type, dense
 from rudatune.kernels.tasks import ITEMSIZE, Layout, MatmulTask
-from rudatune.ops.cpu.candidates import Planner, compile_ahead, current_host, run_matmul
+from rudatune.ops.cpu.candidates import (
+    Planner,
+    compile_ahead,
+    current_host,
+    run_matmul,
+    thread_count,
+)
 from rudatune.ops.cpu.tiles import Candidate, rank_tiles
 from rudatune.ops.keys import MatmulKey, Order, matmul_key
 
@@ -28,11 +37,16 @@ SKINNY = 256  # beyond this many rows and columns, swapping the operands gains n
 def matmul_tunables(device: Device) -> TunableSet[Any, None, *tuple[Any, ...]]:
     tiles = [{"rows": rows, "vectors": count} for rows, count in register_tiles(current_host())]
     gemms = [{**tile, "swap": swap} for swap in (False, True) for tile in tiles]
-    streams = [{"depth": depth, "swap": swap} for swap in (False, True) for depth in (8, 32)]
+    streams = [
+        {"rows": rows, "depth": depth, "swap": swap}
+        for swap in (False, True)
+        for rows in (1, 2, 4)
+        for depth in (8, 32)
+    ]
     tunables: TunableSet[Any, None, *tuple[Any, ...]] = (
         TunableSet(matmul_key, name="cpu.matmul", read_only=(0, 1))
         .with_(Tunable("fallback", functools.partial(run_matmul, plan_matmul_fallback)))
-        .with_(Tunable("blas", _make(plan_blas)))
+        .with_(Tunable("blas", _blas))
     )
     for name, plan, configs in (("gemm", plan_gemm, gemms), ("streamed", plan_streamed, streams)):
         make, prepare = functools.partial(_make, plan), functools.partial(_prepare, plan)
@@ -44,21 +58,31 @@ def _planner(plan: Callable[..., Any], swap: bool = False, **config: Any) -> Pla
     return functools.partial(plan_staged_matmul, functools.partial(plan, **config), swaps=swap)
 
 
+_STAGED_BLAS = _planner(plan_blas)
+
+
+def _blas(a: Any, b: Any, out: Any, task: MatmulTask, stream: int) -> None:
+    if type(a) is type(b) is type(out) is np.ndarray and out.itemsize >= 4:
+        blas_matmul(a, b, out, thread_count())  # making views anew would double a small call
+    else:
+        run_matmul(_STAGED_BLAS, a, b, out, task, stream)
+
+
 def _make(plan: Callable[..., Any], **config: Any) -> Callable[..., None]:
     return functools.partial(run_matmul, _planner(plan, **config))
 
 
 def _prepare(plan: Callable[..., Any], key: MatmulKey, **config: Any) -> None:
     """Compiles by planning a small product with the key's layouts."""
-    dtype, side = compute_type(key.dtype), MOST_STREAMED_ROWS
+    dtype, (m, n, k) = compute_type(key.dtype), (min(size, 64) for size in (key.m, key.n, key.k))
 
-    def square(order: Order) -> Layout:
-        layout = dense((side, side), ITEMSIZE[dtype])
-        is_kept = order == "column" and dtype == key.dtype
-        return layout._replace(strides=layout.strides[::-1]) if is_kept else layout
+    def matrix(shape: tuple[int, int], order: Order) -> Layout:
+        if order == "column" and dtype == key.dtype:
+            return Layout(shape, (ITEMSIZE[dtype], shape[0] * ITEMSIZE[dtype]), 4)
+        return dense(shape, ITEMSIZE[dtype])
 
-    a, b, out = map(square, (key.a_order, key.b_order, key.out_order))
-    task = MatmulTask(batch=(), m=side, n=side, k=side, dtype=dtype, tf32=False, a=a, b=b, out=out)
+    a, b, out = map(matrix, ((m, k), (k, n), (m, n)), (key.a_order, key.b_order, key.out_order))
+    task = MatmulTask(batch=(), m=m, n=n, k=k, dtype=dtype, tf32=False, a=a, b=b, out=out)
     compile_ahead(_planner(plan, **config), task)
 
 
@@ -74,6 +98,7 @@ def _likely_first(key: MatmulKey, tunables: Sequence[Candidate]) -> Iterator[Can
     )
     for swap, rows, columns, has_contiguous_rows in sides:
         if rows <= MOST_STREAMED_ROWS and rows < columns and has_contiguous_rows:
-            yield from family("streamed", swap)
+            fitting = [t for t in family("streamed", swap) if t.meta["rows"] >= min(rows, 4)]
+            yield from fitting[:2]
         if swap == (key.out_order == "column") or min(rows, columns) <= SKINNY:
             yield from rank_tiles(family("gemm", swap), columns, key.dtype)[:2]

@@ -59,8 +59,8 @@ def forward_algorithm(tile: int, kernel: int, stride: int, padding: int) -> Algo
 def dgrad_algorithm(tile: int, kernel: int, stride: int, phases: tuple[Phase, ...]) -> Algorithm:
     strands = [
         _Strand(
-            sources=range(phase.first_source - phase.taps + 1, phase.first_source + tile),
-            taps=range(phase.first_tap, kernel, stride)[::-1],
+            sources=range(phase.first_source, phase.first_source + tile + len(phase.taps) - 1),
+            taps=phase.taps,
             results=range(phase.start, tile * stride, stride),
         )
         for phase in phases

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from rudatune.kernels.cpu.compiler import compiled_part
 from rudatune.kernels.cpu.intrinsics import call, table_at, take_ticket
+from rudatune.kernels.cpu.register_tile import UNROLL
 from rudatune.kernels.cpu.simd import WORD
 
 
@@ -206,7 +207,8 @@ def multiply_rows(
         height = min(loop.tile_rows, rows - row)
         ahead = a_rows + height * WORD if row + height < rows else scratch + at.next_a_rows
         operands = (a_rows, 0, a_step, scratch + at.segment, 1, b, b_step, panel_step)
-        call(loop.tile, (*operands, out_rows, out_offset, height, columns, 0, accumulate, ahead))
+        result = (out_rows, out_offset, height, columns, 0, accumulate)
+        call(loop.tile, (*operands, *result, ahead, loop.tile_rows - 1, UNROLL * a_step))
 
 
 def wgrad_items(

@@ -34,9 +34,9 @@ from rudatune.kernels.tasks import ITEMSIZE, ConvTask, Layout
 WORKSPACE_BYTES = 40 << 20  # over the threads
 THREAD_BYTES = 12 << 20
 KEPT_FILTER_BYTES = 4 << 20
-TILES_WITH_KEPT_FILTERS = 48
+TILES_WITH_KEPT_FILTERS = 24
 TILES_PER_FILTER_TRANSFORM = 128
-DEPTH_BLOCK = 128
+DEPTH_BLOCK = 256
 COLUMN_BLOCK = 64
 LONGEST_CHAIN = 256  # blocks of tiles added one after another
 

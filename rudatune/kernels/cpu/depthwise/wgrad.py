@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-import attrs
 import numpy as np
 
 from rudatune.kernels.cpu.compiler import routine_address
 from rudatune.kernels.cpu.conv_maps import patches, pixels
+from rudatune.kernels.cpu.depthwise.routines import LanewiseSums
 from rudatune.kernels.cpu.gather import (
     ROW_TABLES,
     SEGMENT_BYTES,
@@ -21,9 +21,8 @@ from rudatune.kernels.cpu.intrinsics import call, table_at, take_ticket
 from rudatune.kernels.cpu.launch import Launch, PartialSums
 from rudatune.kernels.cpu.matrix import MATRIX, record_type
 from rudatune.kernels.cpu.product import LONGEST_CHAIN
-from rudatune.kernels.cpu.register_tile import for_each_strip, spread_member
 from rudatune.kernels.cpu.shares import Extent, split_work
-from rudatune.kernels.cpu.simd import WORD, Code, Int
+from rudatune.kernels.cpu.simd import WORD
 from rudatune.kernels.cpu.threads import lay_out, useful_threads
 from rudatune.kernels.cpu.views import aligned_empty, float_type, view_of
 from rudatune.kernels.tasks import ITEMSIZE, ConvTask
@@ -31,44 +30,6 @@ from rudatune.kernels.tasks import ITEMSIZE, ConvTask
 BLOCK_BYTES = 16 << 10  # of the gradient, which each few taps read again
 
 _ITEM = record_type(["out_offset", "first_row", "rows"])
-
-
-@attrs.frozen(kw_only=True)
-class LanewiseSums:
-    """`sums[tap, member] += sum over pixels of grad * x[tap][member of its group]`"""
-
-    itemsize: int
-    lanes: int
-    taps: int
-    group: int
-    arguments = 7
-
-    def emit(self, code: Code) -> None:
-        x_tables, pitch, grad_rows, count, channels, sums, row_step = code.arguments
-
-        def emit_strip(column: Int, vectors: int, last: Int | None) -> None:
-            totals = [
-                [code.variable(code.constant(0)) for _ in range(self.taps * self.group)]
-                for _ in range(vectors)
-            ]
-            with code.loop(0, count) as pixel:
-                grad_row = code.entry(grad_rows, pixel) + column
-                x_rows = [
-                    code.entry(x_tables + pitch * tap, pixel) + column for tap in range(self.taps)
-                ]
-                for j, by_weight in enumerate(totals):
-                    grad = code.load_first(last, grad_row, j * code.vector_bytes)
-                    for index, total in enumerate(by_weight):
-                        tap, member = divmod(index, self.group)
-                        x = code.load_first(last, x_rows[tap], j * code.vector_bytes)
-                        x = spread_member(code, x, member, self.group)
-                        total.set(code.multiply_add(x, grad, total.get()))
-            for j, by_weight in enumerate(totals):
-                for index, total in enumerate(by_weight):
-                    place = sums + row_step * index + column + j * code.vector_bytes
-                    code.store(code.add(total.get(), code.load(place)), place)
-
-        for_each_strip(code, channels, max(12 // (self.taps * self.group), 1), emit_strip)
 
 
 class _Loop(NamedTuple):
