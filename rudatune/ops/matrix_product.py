@@ -8,9 +8,11 @@ from typing import Any, TypeVar
 import numpy as np
 
 from rudatune.devices.arrays import Adapter
+from rudatune.devices.arrays.numpy_arrays import NUMPY
 from rudatune.kernels.tasks import Layout, MatmulTask
-from rudatune.ops.dispatch import Call, Checked
+from rudatune.ops.dispatch import TUNER, Call, Checked
 from rudatune.ops.operands import (
+    ALIGNED_FROM_BYTES,
     Traits,
     adapter_of,
     layout_of,
@@ -21,11 +23,22 @@ from rudatune.ops.operands import (
 
 Array = TypeVar("Array")
 
+_address = NUMPY.address
+
 
 def matmul(
     a: Array, b: Array, *, out: Array | None = None, stream: object = None, tf32: bool = False
 ) -> Array:
     """`a @ b` for `[..., m, k]` and `[..., k, n]`. The leading axes broadcast as in NumPy."""
+    if out is None and stream is None and type(a) is np.ndarray and type(b) is np.ndarray:
+        # np.matmul takes a few microseconds on small arrays, so the usual call has a short cut.
+        a_traits = a.shape, a.strides, _address(a) & 15, a.dtype, "cpu"
+        b_traits = b.shape, b.strides, _address(b) & 15, b.dtype, "cpu"
+        checked = _check_traits(a_traits, b_traits, None, False)
+        if checked.tunables is not None and checked.out_bytes < ALIGNED_FROM_BYTES:
+            new = np.empty(checked.task.out.shape, a.dtype)
+            TUNER.execute(checked.device, checked.tunables, (a, b, new, checked.task, 0))
+            return new  # type: ignore[return-value]
     adapter, checked = _check(a, b, out, tf32)
     result: Array = checked.run(adapter, (a, b), out, stream)
     return result

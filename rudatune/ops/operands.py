@@ -15,7 +15,7 @@ from rudatune.kernels.tasks import ITEMSIZE, DType, Layout
 from rudatune.keys import pow2_factor
 
 CACHE_LINE = 64
-_ALIGNED_FROM_BYTES = 1 << 16
+ALIGNED_FROM_BYTES = 1 << 16
 _OVERLAP_EFFORT = 100_000
 
 # All that a task depends on: shape, strides, the address's last bits, dtype and device.
@@ -130,7 +130,7 @@ def _share_elements(adapter: Adapter, *arrays: Any) -> bool:
 
 def new_result(adapter: Adapter, like: Any, shape: tuple[int, ...], size: int, stream: int) -> Any:
     """A contiguous array of `size` bytes."""
-    if size < _ALIGNED_FROM_BYTES or not isinstance(like, np.ndarray):
+    if size < ALIGNED_FROM_BYTES or not isinstance(like, np.ndarray):
         return adapter.empty(like, shape, stream)
     # NumPy aligns to 16 bytes, so every 64-byte store would straddle two cache lines.
     buffer = np.empty(size + CACHE_LINE, np.uint8)

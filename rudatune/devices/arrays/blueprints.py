@@ -53,7 +53,8 @@ class Blueprint:
         if self.library == "cupy":
             return self.kind(self.shape, self.dtype, buffer.data + offset, self.strides)
         if not issubclass(self.kind, np.ndarray):
-            return self.kind(self.shape, self.strides, self.dtype, 0, buffer.gpu_data.view(offset))
+            make: Any = self.kind
+            return make(self.shape, self.strides, self.dtype, 0, buffer.gpu_data.view(offset))
         memory = np.asarray(buffer)
         array: Any = np.ndarray(self.shape, self.dtype, memory.data, offset, self.strides)
         array = array.view(np.ndarray if self.kind is np.memmap else self.kind)

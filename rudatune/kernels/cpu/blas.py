@@ -6,7 +6,7 @@ import contextlib
 import functools
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -24,21 +24,27 @@ class _Limit:
         self.before: list[int] = []
 
 
-@np.errstate(all="ignore")  # as silent about overflow as the other kernels
-def blas_matmul(a: Any, b: Any, out: Any, threads: int) -> None:
-    with blas_threads(threads):
-        np.matmul(a, b, out)
+def blas_matmul(threads: int) -> Callable[[Any, Any, Any], object]:
+    """`np.matmul(a, b, out)` on at most `threads`, silent about overflow like the other kernels.
+
+    Asking BLAS for its count takes as long as a small product, so that is done here, once.
+    """
+    multiply = np.errstate(all="ignore")(np.matmul)
+    if blas_threads(threads) is _UNLIMITED:
+        return multiply
+
+    def limited(a: Any, b: Any, out: Any) -> None:
+        with _limited(threads):
+            multiply(a, b, out)
+
+    return limited
 
 
 def blas_threads(count: int) -> contextlib.AbstractContextManager[None]:
     """At most `count` threads. A lower limit that the program has set stays."""
-    if not _limit.users:
-        for library in _libraries():
-            if library.num_threads > count:
-                break
-        else:
-            return _UNLIMITED
-    return _limited(count)
+    if _limit.users or any(library.num_threads > count for library in _libraries()):
+        return _limited(count)
+    return _UNLIMITED
 
 
 @contextlib.contextmanager

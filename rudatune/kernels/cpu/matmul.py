@@ -34,9 +34,11 @@ STREAMED_SUM_BYTES = 128 << 10
 
 
 def plan_blas(task: MatmulTask, host: Host) -> Kernel:
+    multiply = blas_matmul(host.threads)
+
     def run(a: int, b: int, bias: int, out: int) -> None:
         left, right = view_of(a, task.a, task.dtype), view_of(b, task.b, task.dtype)
-        blas_matmul(left, right, view_of(out, task.out, task.dtype), host.threads)
+        multiply(left, right, view_of(out, task.out, task.dtype))
 
     return run
 

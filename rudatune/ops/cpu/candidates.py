@@ -23,11 +23,6 @@ def current_host() -> Host:
     return this_host(settings.thread_count, settings.cache_folder / "kernels" / "cpu")
 
 
-@functools.cache
-def thread_count() -> int:
-    return current_host().threads
-
-
 def run_conv(
     planner: Planner, a: Any, b: Any, bias: Any, out: Any, task: ConvTask, stream: int
 ) -> None:
@@ -55,7 +50,6 @@ def kernel_for(planner: Planner, task: ConvTask | MatmulTask) -> Kernel:
 
 
 on_change(kernel_for.cache_clear)
-on_change(thread_count.cache_clear)
 
 
 @functools.lru_cache(maxsize=_REMEMBERED_PLANS)

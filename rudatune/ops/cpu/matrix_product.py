@@ -26,10 +26,10 @@ from rudatune.ops.cpu.candidates import (
     compile_ahead,
     current_host,
     run_matmul,
-    thread_count,
 )
 from rudatune.ops.cpu.tiles import Candidate, rank_tiles
 from rudatune.ops.keys import MatmulKey, Order, matmul_key
+from rudatune.settings import on_change
 
 SKINNY = 256  # beyond this many rows and columns, swapping the operands gains nothing
 
@@ -61,9 +61,17 @@ def _planner(plan: Callable[..., Any], swap: bool = False, **config: Any) -> Pla
 _STAGED_BLAS = _planner(plan_blas)
 
 
+@functools.cache
+def _numpy_matmul() -> Callable[[Any, Any, Any], object]:
+    return blas_matmul(current_host().threads)
+
+
+on_change(_numpy_matmul.cache_clear)
+
+
 def _blas(a: Any, b: Any, out: Any, task: MatmulTask, stream: int) -> None:
     if type(a) is type(b) is type(out) is np.ndarray and out.itemsize >= 4:
-        blas_matmul(a, b, out, thread_count())  # making views anew would double a small call
+        _numpy_matmul()(a, b, out)  # making views anew would double a small call
     else:
         run_matmul(_STAGED_BLAS, a, b, out, task, stream)
 

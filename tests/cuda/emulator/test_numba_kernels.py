@@ -152,5 +152,5 @@ def test_a_cooperative_grid_synchronises_and_must_fit_the_device():
     mirror[4, 32](rows)
     np.testing.assert_array_equal(rows.copy_to_host()[3], np.arange(100)[::-1] + 3)
     (kernel,) = mirror.overloads.values()
-    with pytest.raises(Exception, match="exceeds the limit|COOPERATIVE_LAUNCH_TOO_LARGE"):
+    with pytest.raises(Exception, match=r"exceeds the limit|COOPERATIVE_LAUNCH_TOO_LARGE"):
         mirror[kernel.max_cooperative_grid_blocks(32) + 1, 32](rows)
