@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
 import attrs
@@ -39,7 +40,8 @@ class SlideAlongRow:
         with code.loop(0, tiles) as tile:
 
             def emit_strip(column: Int, vectors: int, last: Int | None) -> None:
-                self._prefetch(code, aheads, self.pixels * vectors * code.vector_bytes)
+                size = self.pixels * vectors * code.vector_bytes
+                _prefetch(code, aheads, size * self.sources_per_result, size)
                 sums = [
                     [code.variable(code.constant(0)) for _ in range(self.pixels)]
                     for _ in range(vectors)
@@ -60,7 +62,7 @@ class SlideAlongRow:
                     for j, by_pixel in enumerate(sums):
                         code.store_first(last, by_pixel[pixel].get(), out, j * code.vector_bytes)
 
-            for_each_strip(code, channels, self.vectors, emit_strip)
+            _for_each_strip(code, channels, self.vectors, emit_strip)
 
     def _add_line(
         self,
@@ -80,18 +82,10 @@ class SlideAlongRow:
                         source = code.load_first(last, code.entry(table, index), along)
                         row = (tap * self.group + member) * self.vectors + j
                         weight = code.load(taps, row * code.vector_bytes)
-                        source = spread_member(code, source, member, self.group)
+                        source = _spread_member(code, source, member, self.group)
                         by_pixel[pixel].set(
                             code.multiply_add(source, weight, by_pixel[pixel].get())
                         )
-
-    def _prefetch(self, code: Code, aheads: list[Variable], result_bytes: int) -> None:
-        """The next row's source and result, in order and at the pace of this row's work."""
-        for ahead, share in zip(aheads, (self.sources_per_result, 1), strict=True):
-            size = int(result_bytes * share)
-            for line in range(0, size, CACHE_LINE):
-                code.prefetch(ahead.get(), line, level=2)
-            ahead.set(ahead.get() + size)
 
 
 @attrs.frozen(kw_only=True)
@@ -102,10 +96,13 @@ class LanewiseSums:
     lanes: int
     taps: int
     group: int
-    arguments = 7
+    passes: int  # calls that cover all taps, and share the prefetching between them
+    sources_per_result: int
+    arguments = 9
 
     def emit(self, code: Code) -> None:
-        x_tables, pitch, grad_rows, count, channels, sums, row_step = code.arguments
+        x_tables, pitch, grad_rows, count, channels, sums, row_step, *next_pixels = code.arguments
+        aheads = [code.variable(address) for address in next_pixels]
 
         def emit_strip(column: Int, vectors: int, last: Int | None) -> None:
             totals = [
@@ -113,6 +110,8 @@ class LanewiseSums:
                 for _ in range(vectors)
             ]
             with code.loop(0, count) as pixel:
+                size = vectors * code.vector_bytes / self.passes
+                _prefetch(code, aheads, size * self.sources_per_result, size)
                 grad_row = code.entry(grad_rows, pixel) + column
                 x_rows = [
                     code.entry(x_tables + pitch * tap, pixel) + column for tap in range(self.taps)
@@ -122,17 +121,28 @@ class LanewiseSums:
                     for index, total in enumerate(by_weight):
                         tap, member = divmod(index, self.group)
                         x = code.load_first(last, x_rows[tap], j * code.vector_bytes)
-                        x = spread_member(code, x, member, self.group)
+                        x = _spread_member(code, x, member, self.group)
                         total.set(code.multiply_add(x, grad, total.get()))
             for j, by_weight in enumerate(totals):
                 for index, total in enumerate(by_weight):
                     place = sums + row_step * index + column + j * code.vector_bytes
                     code.store(code.add(total.get(), code.load(place)), place)
 
-        for_each_strip(code, channels, max(12 // (self.taps * self.group), 1), emit_strip)
+        _for_each_strip(code, channels, max(12 // (self.taps * self.group), 1), emit_strip)
 
 
-def for_each_strip(
+def _prefetch(code: Code, aheads: list[Variable], *sizes: float) -> None:
+    """Ask for the next bytes of each stream.
+
+    These loops hop between pixels, which the processor's own prefetcher cannot follow.
+    """
+    for ahead, size in zip(aheads, map(math.ceil, sizes), strict=True):
+        for line in range(0, size, CACHE_LINE):
+            code.prefetch(ahead.get(), line, level=2)
+        ahead.set(ahead.get() + size)
+
+
+def _for_each_strip(
     code: Code, columns: Int, vectors: int, emit: Callable[[Int, int, Int | None], None]
 ) -> None:
     """Cover the columns with wide strips, then single vectors, then a part of one.
@@ -149,7 +159,7 @@ def for_each_strip(
         emit(whole_end * code.itemsize, 1, columns - whole_end)
 
 
-def spread_member(code: Code, vector: Vector, member: int, group: int) -> Vector:
+def _spread_member(code: Code, vector: Vector, member: int, group: int) -> Vector:
     """Each group's lane number `member`, in all of that group's lanes."""
     picks = [lane // group * group + member for lane in range(code.lanes)]
     return vector if group == 1 else code.shuffle(vector, vector, picks)

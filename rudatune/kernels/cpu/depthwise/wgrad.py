@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from rudatune.kernels.cpu.compiler import routine_address
+from rudatune.kernels.cpu.compiler import compiled_part, routine_address
 from rudatune.kernels.cpu.conv_maps import patches, pixels
 from rudatune.kernels.cpu.depthwise.routines import LanewiseSums
 from rudatune.kernels.cpu.gather import (
@@ -27,7 +28,7 @@ from rudatune.kernels.cpu.threads import lay_out, useful_threads
 from rudatune.kernels.cpu.views import aligned_empty, float_type, view_of
 from rudatune.kernels.tasks import ITEMSIZE, ConvTask
 
-BLOCK_BYTES = 16 << 10  # of the gradient, which each few taps read again
+BLOCK_BYTES = 32 << 10  # of the gradient, which each few taps read again
 
 _ITEM = record_type(["out_offset", "first_row", "rows"])
 
@@ -38,9 +39,14 @@ class _Loop(NamedTuple):
     itemsize: int
     channels: int
     taps_at_once: int
+    passes: int
     block: int
     pitch: int
     row_step: int
+    image_pixels: int  # this and the next three guess where x is read next, as if it were dense
+    x_image_step: int
+    x_pace: int
+    x_lead: int
     x_rows: int  # this and the rest are offsets in scratch memory
     grad_rows: int
     tables: int
@@ -51,7 +57,15 @@ def plan_lanewise_wgrad(task: ConvTask, host: Host, group: int) -> Kernel:
     problem, itemsize = task.problem, ITEMSIZE[task.dtype]
     channels, lanes = problem.in_channels, host.vector_bytes // itemsize
     x, grad = patches(task.a, problem, itemsize, merges=False), pixels(task.b, 1, itemsize)
-    routine = LanewiseSums(itemsize=itemsize, lanes=lanes, taps=3 if group <= 4 else 1, group=group)
+    taps_at_once = 3 if group <= 4 else 1
+    routine = LanewiseSums(
+        itemsize=itemsize,
+        lanes=lanes,
+        taps=taps_at_once,
+        group=group,
+        passes=ceil_div(x.taps, taps_at_once),
+        sources_per_result=min(math.prod(problem.stride), 4),
+    )
     part_shape = (round_up(x.taps, routine.taps), group, round_up(channels, lanes))
     row_step = part_shape[2] * itemsize
     part_bytes = part_shape[0] * group * row_step
@@ -63,11 +77,29 @@ def plan_lanewise_wgrad(task: ConvTask, host: Host, group: int) -> Kernel:
     items = np.array([(part * part_bytes, *span) for part, span in enumerate(spans)], _ITEM)
 
     pitch, zeros = odd_lines(block * WORD), np.zeros(row_step + CACHE_LINE, np.uint8)
-    offsets, size = lay_out(
-        [ROW_TABLES * pitch, pitch, routine.taps * pitch, x.taps * SEGMENT_BYTES]
+    sizes = {
+        "x_rows": ROW_TABLES * pitch,
+        "grad_rows": pitch,
+        "tables": routine.taps * pitch,
+        "segments": x.taps * SEGMENT_BYTES,
+    }
+    offsets, size = lay_out(sizes.values())
+    loop = _Loop(
+        routine=routine_address(routine, host.folder),
+        zeros=zeros.ctypes.data,
+        itemsize=itemsize,
+        channels=channels,
+        taps_at_once=routine.taps,
+        passes=routine.passes,
+        block=block,
+        pitch=pitch,
+        row_step=row_step,
+        image_pixels=x.rows // problem.batch,
+        x_image_step=task.a.strides[0],
+        x_pace=math.prod(problem.in_spatial) * task.a.strides[-2] // math.prod(problem.out_spatial),
+        x_lead=x.offset + sum((axis.taps - 1) * axis.tap_step for axis in (x.z, x.y, x.x)),
+        **dict(zip(sizes, offsets, strict=True)),
     )
-    addresses = routine_address(routine, host.folder), zeros.ctypes.data
-    loop = _Loop(*addresses, itemsize, channels, routine.taps, block, pitch, row_step, *offsets)
     fixed = (loop, np.array([x, grad], MATRIX))
     launch = Launch(_sum_items, fixed, items, size, threads, host, keeps=zeros)
 
@@ -95,11 +127,8 @@ def _sum_items(
     scratch: int,
 ) -> None:
     patch, segments = matrices[0], scratch + loop.segments
-    x_rows, grad_rows, tables = (
-        scratch + loop.x_rows,
-        scratch + loop.grad_rows,
-        scratch + loop.tables,
-    )
+    x_rows, grad_rows = scratch + loop.x_rows, scratch + loop.grad_rows
+    tables = scratch + loop.tables
     weights = patch.z.taps * patch.y.taps * patch.x.taps * patch.run
     taps = list_segments(patch, 0, weights, loop.itemsize, segments)
     while True:
@@ -111,26 +140,25 @@ def _sum_items(
             count = min(loop.block, item.first_row + item.rows - first)
             list_rows(patch, x, first, count, x_rows, loop.pitch)
             list_rows(matrices[1], grad, first, count, grad_rows, loop.pitch)
-            for first_tap in range(0, taps, loop.taps_at_once):
+            for turn in range(loop.passes):
+                first_tap = turn * loop.taps_at_once
                 for each in range(loop.taps_at_once):
                     segment = segments + min(first_tap + each, taps - 1) * SEGMENT_BYTES
-                    table, listed = tables + each * loop.pitch, x_rows
-                    if patch.padded:
-                        redirect_padding(
-                            patch, x_rows, loop.pitch, count, segment, table, loop.zeros
-                        )
-                        listed = table
-                    offset = table_at(segment)[0]
-                    for row in range(count):
-                        table_at(table)[row] = table_at(listed)[row] + offset
+                    _list_tap(loop, patch, x_rows, count, segment, tables + each * loop.pitch)
+                ahead = first + count + count * turn // loop.passes
+                image, pixel = divmod(ahead, loop.image_pixels)
+                next_x = x + image * loop.x_image_step + pixel * loop.x_pace + loop.x_lead
+                next_grad = grad + ahead * matrices[1].x.step
                 sums = out + item.out_offset + first_tap * patch.run * loop.row_step
-                arguments = (
-                    tables,
-                    loop.pitch,
-                    grad_rows,
-                    count,
-                    loop.channels,
-                    sums,
-                    loop.row_step,
-                )
-                call(loop.routine, arguments)
+                operands = (tables, loop.pitch, grad_rows, count, loop.channels)
+                call(loop.routine, (*operands, sums, loop.row_step, next_x, next_grad))
+
+
+@compiled_part
+def _list_tap(loop: _Loop, patch: Any, rows: int, count: int, segment: int, table: int) -> None:
+    """The address of each pixel's source under one tap."""
+    if patch.padded:
+        redirect_padding(patch, rows, loop.pitch, count, segment, table, loop.zeros)
+    listed, offset = table_at(table if patch.padded else rows), table_at(segment)[0]
+    for row in range(count):
+        table_at(table)[row] = listed[row] + offset
