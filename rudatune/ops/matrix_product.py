@@ -31,14 +31,9 @@ def matmul(
 ) -> Array:
     """`a @ b` for `[..., m, k]` and `[..., k, n]`. The leading axes broadcast as in NumPy."""
     if out is None and stream is None and type(a) is np.ndarray and type(b) is np.ndarray:
-        # np.matmul takes a few microseconds on small arrays, so the usual call has a short cut.
-        a_traits = a.shape, a.strides, _address(a) & 15, a.dtype, "cpu"
-        b_traits = b.shape, b.strides, _address(b) & 15, b.dtype, "cpu"
-        checked = _check_traits(a_traits, b_traits, None, False)
-        if checked.tunables is not None and checked.out_bytes < ALIGNED_FROM_BYTES:
-            new = np.empty(checked.task.out.shape, a.dtype)
-            TUNER.execute(checked.device, checked.tunables, (a, b, new, checked.task, 0))
-            return new  # type: ignore[return-value]
+        small: Array | None = _small_numpy_product(a, b)
+        if small is not None:
+            return small
     adapter, checked = _check(a, b, out, tf32)
     result: Array = checked.run(adapter, (a, b), out, stream)
     return result
@@ -50,6 +45,18 @@ def matmul_call(
     """What `matmul` would hand to the tuner, for tools that tune or inspect."""
     adapter, checked = _check(a, b, out, tf32)
     return checked.call(adapter, (a, b), out, stream)
+
+
+def _small_numpy_product(a: Any, b: Any) -> Any:
+    """A short cut for the usual call, on which `np.matmul` takes only microseconds. Or `None`."""
+    a_traits = a.shape, a.strides, _address(a) & 15, a.dtype, "cpu"
+    b_traits = b.shape, b.strides, _address(b) & 15, b.dtype, "cpu"
+    checked = _check_traits(a_traits, b_traits, None, False)
+    if checked.tunables is None or checked.out_bytes >= ALIGNED_FROM_BYTES:
+        return None
+    out = np.empty(checked.task.out.shape, a.dtype)
+    TUNER.execute(checked.device, checked.tunables, (a, b, out, checked.task, 0))
+    return out
 
 
 def _check(a: Any, b: Any, out: Any, tf32: bool) -> tuple[Adapter, Checked]:
