@@ -11,6 +11,7 @@ from rudatune.devices.device import Stopwatch
 
 TURN_SECONDS = 0.01
 MAX_CALLS_PER_TURN = 200
+LONGEST_WARM_UP = 0.25
 
 Calls = Mapping[str, Callable[[], Any]]
 
@@ -34,7 +35,8 @@ def time_in_turns(
             for name in names:
                 repeats = min(MAX_CALLS_PER_TURN, int(TURN_SECONDS / max(first[name], 1e-9)))
                 watch.wait_until_calm()
-                if repeats:
+                # The side before may have made the allocator give its pages back.
+                if first[name] < LONGEST_WARM_UP:
                     watch.time(calls[name])
                 times = [watch.time(calls[name]) for _ in range(max(repeats, 1))]
                 samples[name].append(statistics.median(times))
