@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import io
+import marshal
 import sys
 import threading
 from collections.abc import Callable
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 _registry_lock = threading.RLock()
@@ -32,6 +33,9 @@ def pickle_for_child(value: object, stand_in: Callable[[Any], Any] | None = None
                 if (module := sys.modules.get(name)) and not _is_importable(module):
                     cloudpickle.register_pickle_by_value(module)
                     registered.append(module)
+            if isinstance(part, CodeType):
+                # cloudpickle drops the file's name, by which Numba finds a function's cache.
+                return marshal.loads, (marshal.dumps(part),)
             if _caches_on_disk(part):
                 return _rebuild_caching, part.__reduce__()[:2]
             return super().reducer_override(part)

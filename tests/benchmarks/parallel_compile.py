@@ -20,10 +20,19 @@ from rudatune import LocalTuner, Space, TunableSet
 VARIANTS = 16
 
 
+# Inlined loops make each variant slow to compile. NumPy's functions would put most of that time
+# into a process's first compile.
+@numba.njit(inline="always")
+def smooth(y):
+    for i in range(1, len(y) - 1):
+        y[i] = (y[i - 1] + y[i] + y[i + 1]) / 3 if y[i] > 0 else -y[i]
+    return y
+
+
 def make(variant):
     def kernel(x):
-        y = np.cumsum(np.sqrt(x * x + variant - variant))
-        return np.where(y > y.mean(), y, -y)
+        x[0] += variant - variant
+        return smooth(smooth(smooth(smooth(smooth(smooth(smooth(smooth(smooth(smooth(x))))))))))
 
     kernel.__qualname__ = f"kernel_{variant}"  # Numba's cache may mix up closures of one name
     return numba.njit(cache=True)(kernel)

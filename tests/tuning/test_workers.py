@@ -228,3 +228,37 @@ def test_a_worker_fills_numbas_disk_cache_for_a_kernel_of_the_main_script(script
         print(len(kernel.stats.cache_hits), len(kernel.stats.cache_misses))
     """
     assert scripts.run(source, env={"NUMBA_CACHE_DIR": str(scripts.folder / "numba")}) == "1 0"
+
+
+def test_a_worker_fills_numbas_disk_cache_for_a_kernel_that_it_makes_itself(scripts):
+    source = """
+        import time
+        from pathlib import Path
+        from numba import njit
+        from rudatune import LocalTuner, Space, Tunable, TunableSet
+
+        def make(factor):
+            def kernel(x):
+                return factor * x
+
+            return njit(cache=True)(kernel)
+
+        def prepare(key, factor):
+            try:
+                make(factor)(key())
+                print("in the caller")  # a worker's output goes nowhere
+            finally:
+                Path("tried").touch()
+
+        def wait_for_the_worker(key):
+            while not Path("tried").exists():
+                time.sleep(0.02)
+
+        tunables = (
+            TunableSet(type)
+            .with_(Tunable("python", lambda x: 2 * x, prepare=wait_for_the_worker))
+            .with_space("numba", Space({"factor": [2]}), make, prepare=prepare)
+        )
+        LocalTuner("cached", workers=2).tune("cpu", tunables, (1.5,))
+    """
+    assert scripts.run(source, env={"NUMBA_CACHE_DIR": str(scripts.folder / "numba")}) == ""

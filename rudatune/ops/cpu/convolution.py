@@ -108,4 +108,7 @@ def _winograd_applies(key: ConvKey, channels: int) -> bool:
 
 def _winograd_should_win(key: ConvKey, channels: int) -> bool:
     """With few pixels, transforming the weights costs more than the products save."""
-    return max(key.stride) == 1 and channels >= 16 and key.batch * math.prod(key.in_spatial) >= 64
+    pixels = key.batch * math.prod(key.in_spatial)
+    if max(key.stride) > 1:  # it saves less there, and ragged tiles soon waste that
+        return channels >= 64 and min(key.in_spatial) >= 64 and max(key.kernel) == 3
+    return channels >= 16 and pixels >= 64
