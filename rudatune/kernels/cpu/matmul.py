@@ -54,9 +54,13 @@ def plan_gemm(task: MatmulTask, host: Host, *, rows: int, vectors: int) -> Kerne
     return _over_batch(task, plan)
 
 
-def plan_streamed(task: MatmulTask, host: Host, *, rows: int, depth: int) -> Kernel:
-    """For few rows: `b` is read once where it lies, `depth` rows at a time, into cached sums."""
+def plan_streamed(task: MatmulTask, host: Host, *, rows: int, depth: int, prefetch: bool) -> Kernel:
+    """For few rows: `b` is read once where it lies, `depth` rows at a time, into cached sums.
+
+    The processor's own prefetcher follows long rows best; short ones need `prefetch`.
+    """
     tile = product_tile(ITEMSIZE[task.dtype], host, rows, min(12 // rows, 8))
+    tile = attrs.evolve(tile, streams_b=prefetch)
     if task.m > MOST_STREAMED_ROWS:
         raise Unsupported(f"it is for up to {MOST_STREAMED_ROWS} rows, not {task.m}")
     if not is_readable(task.b, task.dtype) or task.n % tile.lanes:

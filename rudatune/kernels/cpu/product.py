@@ -134,7 +134,7 @@ def plan_products(
 
 def _waits_on_packing(product: Product) -> bool:
     """Whether reading the next block costs more than reading `a`, and is simple to foresee."""
-    is_plain = product.a.taps == product.b.taps == 1
+    is_plain = product.a.taps == product.b.taps == 1 and product.b_order != K_IN_ROWS_UNPACKED
     return is_plain and (product.a_order == K_IN_ROWS or product.out.rows <= FEW_ROWS)
 
 

@@ -49,6 +49,7 @@ class ProductTile:
     lanes: int
     rows: int
     vectors: int
+    streams_b: bool = False  # prefetch the next block of an unpacked `b`, and nothing else
 
     @property
     def width(self) -> int:
@@ -99,6 +100,9 @@ class ProductTile:
                 along, b = code.variable(offset), code.variable(b_start.get())
 
                 def step() -> None:
+                    if self.streams_b:
+                        for line in range(0, vectors * code.vector_bytes, CACHE_LINE):
+                            code.prefetch(b.get() + length * given.b_step, line, level=2)
                     factors = [code.load(b.get(), code.vector_bytes * j) for j in range(vectors)]
                     for a_row, row_sums in zip(a_rows, sums, strict=True):
                         element = code.broadcast(a_row, along.get())
@@ -108,7 +112,11 @@ class ProductTile:
                     b.set(code.opaque(b.get() + given.b_step))
 
                 # Beside more rows than six, these would not fit in x86's registers.
-                cursors = [code.variable(each + offset) for each in ahead if rows <= 6]
+                cursors = [
+                    code.variable(each + offset)
+                    for each in ahead
+                    if rows <= 6 and not self.streams_b
+                ]
                 with code.loop(0, length // UNROLL):
                     for cursor in cursors:
                         code.prefetch(cursor.get(), level=2)

@@ -38,10 +38,10 @@ def matmul_tunables(device: Device) -> TunableSet[Any, None, *tuple[Any, ...]]:
     tiles = [{"rows": rows, "vectors": count} for rows, count in register_tiles(current_host())]
     gemms = [{**tile, "swap": swap} for swap in (False, True) for tile in tiles]
     streams = [
-        {"rows": rows, "depth": depth, "swap": swap}
+        {"rows": rows, "depth": depth, "prefetch": prefetch, "swap": swap}
         for swap in (False, True)
         for rows in (1, 2, 4)
-        for depth in (8, 32)
+        for depth, prefetch in ((8, False), (8, True), (32, False))
     ]
     tunables: TunableSet[Any, None, *tuple[Any, ...]] = (
         TunableSet(matmul_key, name="cpu.matmul", read_only=(0, 1))
@@ -107,6 +107,6 @@ def _likely_first(key: MatmulKey, tunables: Sequence[Candidate]) -> Iterator[Can
     for swap, rows, columns, has_contiguous_rows in sides:
         if rows <= MOST_STREAMED_ROWS and rows < columns and has_contiguous_rows:
             fitting = [t for t in family("streamed", swap) if t.meta["rows"] >= min(rows, 4)]
-            yield from fitting[:2]
+            yield from fitting[:3]
         if swap == (key.out_order == "column") or min(rows, columns) <= SKINNY:
             yield from rank_tiles(family("gemm", swap), columns, key.dtype)[:2]
