@@ -133,6 +133,21 @@ def test_offsets_beyond_32_bits_are_indexed_rightly(conv_pass, tmp_path):
             assert_close(got, convolve(conv_pass, conv, a, b), "float32", name)
 
 
+def test_a_huge_broadcast_operand_is_never_copied_whole():
+    x = np.broadcast_to(np.float32(1), (1, 2**20, 2100))
+    assert x.size > 2**31
+
+    def call():
+        return conv_forward(x, np.ones((2, 1, 2100), np.float32), ConvOptions(stride=2**12))
+
+    tracemalloc.start()
+    results = dict(each_candidate(call))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 64e6
+    assert (results["fallback"] == 2100).all()
+
+
 def test_a_thousand_shapes_leave_no_growing_cache():
     weights, held = np.ones((8, 3, 8), np.float32), []
     with rudatune.configure(mode="off"):

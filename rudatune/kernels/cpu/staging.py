@@ -6,6 +6,7 @@ The kernels take float32 and float64 with contiguous channels, and contiguous we
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 
@@ -42,7 +43,9 @@ def dense(shape: Sequence[int], itemsize: int) -> Layout:
 
 
 def check_workspace(needed: int, layouts: Sequence[Layout], dtype: DType) -> None:
-    own = sum(math.prod(layout.shape) for layout in layouts) * ITEMSIZE[dtype]
+    # A broadcast axis takes no memory, so it earns no workspace.
+    elements = (math.prod(itertools.compress(each.shape, each.strides)) for each in layouts)
+    own = sum(elements) * ITEMSIZE[dtype]
     if needed > own + ALLOWANCE_BYTES:
         raise Unsupported(f"converting its operands would take {needed >> 20} MB at once")
 
