@@ -8,7 +8,7 @@ from rudatune.settings import configure
 from rudatune.space import Space
 from rudatune.tunable import Tunable
 from rudatune.tunable_set import TunableSet
-from rudatune.tuner import LocalTuner
+from rudatune.tuner.local_tuner import LocalTuner
 
 __all__ = [
     "Decision",

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from rudatune.errors import Unsupported
-from rudatune.tuner import Route, intercept, route_through
-from rudatune.tuning.request import Request
-from rudatune.tuning.resolver import untuned_choices
+from rudatune.results.request import Request
+from rudatune.tuner.local_tuner import Route, intercept, route_through
+from rudatune.tuner.resolver import untuned_choices
 
 T = TypeVar("T")
 

@@ -6,7 +6,7 @@ import logging
 import time
 from collections.abc import Callable
 
-from rudatune.tuning.request import Request
+from rudatune.results.request import Request
 
 log = logging.getLogger("rudatune")
 

@@ -14,7 +14,7 @@ from rudatune import TuningError, Unsupported
 from rudatune.cli.arrays import to_host
 from rudatune.cli.problems.jobs import OperationJob, Work
 from rudatune.tunable import AnyTunable
-from rudatune.tuning.catalog import guesses
+from rudatune.tuning.select.catalog import guesses
 
 # Of the largest value. Both sides round, and a peer's long sums may be less exact than ours.
 TOLERANCES = {"float64": 1e-10, "float32": 5e-4, "tf32": 1e-2, "float16": 1e-2, "bfloat16": 6e-2}

@@ -17,13 +17,13 @@ import attrs
 
 from rudatune import Device, LocalTuner, get_device
 from rudatune.cli.recorded.inputs import loaded, make_inputs
+from rudatune.offline.recording.recorder import sets_in
+from rudatune.results.request import Request
 from rudatune.store.misses import Miss
 from rudatune.testing import FakeDevice
 from rudatune.tunable_set import AnySet
-from rudatune.tuner import Route, _tuners, intercept, route_through
-from rudatune.tuning.recording import sets_in
-from rudatune.tuning.request import Request
-from rudatune.tuning.resolver import untuned_choices
+from rudatune.tuner.local_tuner import Route, _tuners, intercept, route_through
+from rudatune.tuner.resolver import untuned_choices
 
 _SET_MAKING = {"TunableSet", "with_", "with_space"}
 

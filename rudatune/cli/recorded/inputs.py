@@ -17,7 +17,7 @@ import attrs
 import numpy as np
 
 from rudatune.cli import arrays
-from rudatune.tuning.input_description import MAX_DEPTH
+from rudatune.offline.recording.input_description import MAX_DEPTH
 
 LONGEST_MADE_UP = 10**8  # for a string or a list
 

@@ -1,0 +1,1 @@
+"""Tuning outside the program that needs the results."""

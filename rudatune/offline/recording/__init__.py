@@ -1,0 +1,1 @@
+"""Writing down misses, so that they can be tuned later."""

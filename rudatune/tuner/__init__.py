@@ -1,0 +1,5 @@
+"""`LocalTuner`: its hit path, and what each mode does with a miss."""
+
+from rudatune.tuner.local_tuner import LocalTuner
+
+__all__ = ["LocalTuner"]

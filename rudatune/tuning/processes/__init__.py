@@ -1,0 +1,1 @@
+"""Work in child processes: compiling candidates ahead, and isolating their first runs."""

@@ -1,0 +1,89 @@
+"""Sending inputs to another process, with their strides, alignment and overlap."""
+
+from __future__ import annotations
+
+import io
+import pickle
+from typing import Any, NamedTuple
+
+import attrs
+import numpy as np
+
+from rudatune.devices.arrays import adapter_for
+from rudatune.devices.arrays.blueprints import Blueprint, blueprint_of, default_stream_like
+from rudatune.tuning.processes.pickling import pickle_for_child
+from rudatune.tuning.trial.copies import ALIGNMENT_KEPT, overlapping
+from rudatune.values.spans import Span, span_of
+
+_LAST_BUILT_IN_STREAM = 2  # handles up to this name default streams, in every process
+
+
+class _Stretch(NamedTuple):
+    """Memory in which some arrays overlap."""
+
+    data: bytes
+    misalignment: int
+    arrays: dict[int, tuple[Blueprint, int]]  # by number: the array, and its offset in `data`
+
+
+@attrs.frozen
+class Parcel:
+    """A pickle whose arrays travel apart, as raw memory, from whatever device they are on."""
+
+    _payload: bytes
+    _stretches: list[_Stretch]
+
+    @staticmethod
+    def of(value: object, stream: int | None) -> Parcel:
+        """A stream means nothing in another process, so each becomes the default one there."""
+        spans: dict[int, Span] = {}
+        handles = {stream}
+
+        def stand_in(part: Any) -> object:
+            if type(part) is int:
+                is_stream = part > _LAST_BUILT_IN_STREAM and part in handles
+                return ("stream", "") if is_stream else None
+            if hasattr(type(part), "__cuda_stream__"):
+                return "stream", type(part).__module__
+            if (span := span_of(part)) is None:
+                return None
+            spans[id(part)] = span
+            handles.add(span.adapter.current_stream(part))
+            return "array", id(part)
+
+        payload = pickle_for_child(value, stand_in)
+        return Parcel(payload, [_pack(group, stream) for group in overlapping([*spans.values()])])
+
+    def open(self) -> Any:
+        arrays: dict[int, Any] = {}
+        for stretch in self._stretches:
+            arrays |= _unpack(stretch)
+
+        class Unpickler(pickle.Unpickler):
+            def persistent_load(self, name: Any) -> Any:
+                return arrays[name[1]] if name[0] == "array" else default_stream_like(name[1])
+
+        return Unpickler(io.BytesIO(self._payload)).load()
+
+
+def _pack(spans: list[Span], stream: int | None) -> _Stretch:
+    first, size = spans[0], max(span.high for span in spans) - spans[0].low
+    data = first.adapter.memory(first.array, stream).read(first.low, size).tobytes()
+    arrays = {id(s.array): (blueprint_of(s.array), s.address - first.low) for s in spans}
+    return _Stretch(data, first.low % ALIGNMENT_KEPT, arrays)
+
+
+def _unpack(stretch: _Stretch) -> dict[int, Any]:
+    blueprints = [blueprint for blueprint, _ in stretch.arrays.values()]
+    # Each library views only its own buffers, and any can view a NumPy one's memory.
+    owner = next((each for each in blueprints if each.library != "numpy"), blueprints[0])
+    buffer = owner.allocate(len(stretch.data) + ALIGNMENT_KEPT)
+    adapter = adapter_for(buffer)
+    assert adapter is not None
+    start = (stretch.misalignment - adapter.address(buffer)) % ALIGNMENT_KEPT
+    data = np.frombuffer(stretch.data, np.uint8)
+    adapter.memory(buffer, None).write(adapter.address(buffer) + start, data)
+    return {
+        number: blueprint.build(buffer, start + offset)
+        for number, (blueprint, offset) in stretch.arrays.items()
+    }

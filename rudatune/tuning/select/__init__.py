@@ -1,0 +1,1 @@
+"""Which candidates a tuning tries, and in what order."""

@@ -1,0 +1,145 @@
+"""Which candidates one tuning tries, and in what order."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from rudatune.results.history import History
+from rudatune.results.request import Request
+from rudatune.results.sources import HEURISTIC
+from rudatune.space import Positions
+from rudatune.tunable import AnyTunable, Family
+from rudatune.tuning.select.catalog import family_of, guesses, seniority
+from rudatune.tuning.select.explorer import Explorer
+
+GUESSES_FIRST = 10  # of a heuristic's, before a search takes over
+# Compiles overlap only within a batch, and a search learns only between batches. The width does
+# not depend on the number of workers, so that a seed gives the same trials on every machine.
+WIDEST_BATCH = 8
+FEWEST_BATCHES = 12
+
+# A configuration is kept as its space and position, since there may be many. None is all of them.
+_Entry = AnyTunable | tuple[Family, int | None]
+
+
+class Plan:
+    """The candidates that have no standing trial. The reference comes first, if it is one.
+
+    Some are `listed`. If the spaces hold more than `max_trials`, a search chooses the rest.
+    `widen` asks for more of a space that an earlier tuning finished with.
+    """
+
+    def __init__(self, request: Request, history: History, *, widen: bool = False) -> None:
+        self._spec = spec = request.spec
+        self._request, self._history = request, history
+        families = [member for member in spec.members.values() if isinstance(member, Family)]
+        changed = [
+            f for f in families if history.has_changed(f.name) or history.has_changed(HEURISTIC)
+        ]
+        open_families = changed if history.is_finished and not widen else families
+        allowance = request.settings.max_trials or sys.maxsize
+        if not (history.is_finished and changed):
+            allowance -= sum(name not in spec.members for name in history.trials)
+
+        self._order = self._candidates(open_families if allowance > 0 else [])
+        self._pools = self._find_pools()
+        earlier = (spec.find(name) for name in history.trials if name not in spec.members)
+        self._earlier = [tunable for tunable in earlier if tunable and self._is_pooled(tunable)]
+        untried = sum(map(len, self._pools.values())) - len(self._earlier)
+        self.is_searched = 0 < allowance < untried
+        self.listed = self._list(allowance)
+        configurations = sum(family_of(spec, tunable) is not None for tunable in self.listed)
+        self._searched = allowance - configurations if self.is_searched else 0
+
+    def __len__(self) -> int:
+        return len(self.listed) + self._searched
+
+    def batches(self, seconds_of: Callable[[str], float | None]) -> Iterator[list[AnyTunable]]:
+        """Try each batch before asking for the next. `seconds_of` gives `None` for a failure."""
+        yield self.listed
+        if not (left := self._searched):
+            return
+        explorer = Explorer(self._pools, self._request.settings.seed)
+        for tunable in self._earlier:
+            explorer.observe(tunable, self._history.trials[tunable.name].seconds)
+        width = 1
+        if any(family.prepare for family in self._pools):
+            width = max(2, min(WIDEST_BATCH, left // FEWEST_BATCHES))
+        batch = self.listed
+        while left:
+            for tunable in batch:
+                explorer.observe(tunable, seconds_of(tunable.name))
+            if not (batch := explorer.suggest(min(width, left))):
+                return
+            left -= len(batch)
+            yield batch
+
+    def references(self, standing: list[AnyTunable]) -> list[AnyTunable]:
+        """The reference, then those that may take its place, in the order of registration."""
+        others = sorted([*standing, *self.listed], key=lambda each: seniority(self._spec, each))
+        return [self._spec.reference, *others]
+
+    def _candidates(self, wanted: list[Family]) -> list[_Entry]:
+        """Those worth trying, in order, with configurations only of the `wanted` spaces."""
+        spec = self._spec
+        found: list[_Entry] = []
+        if spec.heuristic is None:
+            for member in spec.members.values():
+                if not isinstance(member, Family):
+                    found.append(member)
+                elif member in wanted:
+                    found.append((member, None))
+            return found
+        for tunable in itertools.chain([spec.reference], guesses(spec, self._request.key)):
+            if (family := family_of(spec, tunable)) is None:
+                found.append(tunable)
+            elif family in wanted:
+                found.append((family, seniority(spec, tunable)[1]))
+        return found
+
+    def _find_pools(self) -> dict[Family, Positions]:
+        chosen: dict[Family, list[int | None]] = {}
+        for entry in self._order:
+            if isinstance(entry, tuple):
+                chosen.setdefault(entry[0], []).append(entry[1])
+        return {
+            family: family.space._position_array() if None in picks else np.unique(np.array(picks))
+            for family, picks in chosen.items()
+        }
+
+    def _is_pooled(self, tunable: AnyTunable) -> bool:
+        family, position = family_of(self._spec, tunable), seniority(self._spec, tunable)[1]
+        if family is None or (pool := self._pools.get(family)) is None:
+            return False
+        return bool(pool[min(int(pool.searchsorted(position)), len(pool) - 1)] == position)
+
+    def _list(self, allowance: int) -> list[AnyTunable]:
+        """Before a search: the first guesses, one of each space, and all of a small space."""
+        small = allowance // (2 * len(self._pools)) if self.is_searched else sys.maxsize
+        listed: dict[str, AnyTunable] = {}
+        met: set[Family] = set()
+        guesses_left = GUESSES_FIRST
+        for entry in self._order:
+            if not isinstance(entry, tuple):
+                if entry.name not in self._history.trials:
+                    listed[entry.name] = entry
+                continue
+            family, position = entry
+            pool = self._pools[family]
+            if position is None:
+                positions = (pool if len(pool) <= small else pool[:1]).tolist()
+            else:
+                is_wanted = guesses_left > 0 or family not in met or len(pool) <= small
+                positions = [position] * is_wanted
+                guesses_left -= 1
+            met.add(family)
+            for tunable in map(family.at, positions):
+                is_new = tunable.name not in self._history.trials and tunable.name not in listed
+                if is_new and allowance > 0:
+                    listed[tunable.name] = tunable
+                    allowance -= 1
+        return list(listed.values())

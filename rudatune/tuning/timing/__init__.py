@@ -1,0 +1,1 @@
+"""Timing the candidates that passed the check, and picking the fastest."""

@@ -1,0 +1,188 @@
+"""Private copies of a call's inputs, with the same strides, alignment and overlap."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import random
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import numpy as np
+
+from rudatune.devices.arrays.adapter import Bytes
+from rudatune.values.spans import Span, is_raw_copyable, span_of
+from rudatune.values.trees import is_mutable, rebuild, walk
+
+RED_ZONE_BYTES = 4096
+ALIGNMENT_KEPT = 4096
+
+# Read as floats of any width these are small and finite, so that adding to one changes it too.
+_RED_ZONE = (0x21 + np.arange(RED_ZONE_BYTES) * 7 % 13).astype(np.uint8)
+_CHUNK_BYTES = 1 << 18
+
+Inputs = tuple[Any, ...]
+
+
+class Block:
+    """The copy of one stretch of memory, between two red zones. Its arrays overlap in it."""
+
+    def __init__(self, spans: list[Span], stream: int | None) -> None:
+        first = spans[0]
+        self.spans = spans
+        self.origin = first.low
+        self.size = max(span.high for span in spans) - self.origin
+        self.memory = first.adapter.memory(first.array, stream)
+        self.is_written = False
+        # Each library views only its own buffers, and any can view a NumPy one's memory.
+        owner = next((span for span in spans if span.adapter.library != "numpy"), first)
+        room = self.size + 2 * RED_ZONE_BYTES + ALIGNMENT_KEPT
+        self._buffer = owner.adapter.allocate(owner.array, room, stream)
+        self._base = owner.adapter.address(self._buffer)
+        earliest = self._base + RED_ZONE_BYTES
+        self.address = earliest + (self.origin - earliest) % ALIGNMENT_KEPT
+
+    def view(self, span: Span) -> Any:
+        offset = self.address - self._base + span.address - self.origin
+        buffer = np.asarray(self._buffer) if span.adapter.library == "numpy" else self._buffer
+        return span.adapter.view(span.array, buffer, offset)
+
+    def restore(self) -> None:
+        self.memory.copy(self.address, self.origin, self.size)
+
+    def paint_red_zones(self) -> None:
+        self.memory.write(self.address - RED_ZONE_BYTES, _RED_ZONE)
+        self.memory.write(self.address + self.size, _RED_ZONE)
+
+    def note_writes(self) -> None:
+        self.is_written = self.is_written or not _same_bytes(*self._now_and_before())
+
+    def stray_write(self) -> str | None:
+        """Where something was written that belongs to none of the arrays."""
+        zones = {
+            "before": self.address - RED_ZONE_BYTES,
+            "past the end of": self.address + self.size,
+        }
+        for place, start in zones.items():
+            if not _same_bytes(self.memory.read(start, RED_ZONE_BYTES), _RED_ZONE):
+                return place
+        if self.is_written and any(span.has_gaps() for span in self.spans):
+            changed = np.not_equal(*self._now_and_before()).view(np.uint8)
+            for span in self.spans:
+                element = np.dtype((np.uint8, (span.itemsize,)))
+                span.view_in(changed, self.origin, element)[...] = 0
+            if changed.any():
+                return "between the elements of"
+        return None
+
+    def _now_and_before(self) -> tuple[Bytes, Bytes]:
+        return self.memory.read(self.address, self.size), self.memory.read(self.origin, self.size)
+
+
+class TrialCopies:
+    """Copies of `originals`, which stay untouched and are what a reset goes back to.
+
+    Arrays at the `shared` positions are not copied, unless they overlap one that is.
+    """
+
+    def __init__(self, originals: Inputs, shared: Collection[int], stream: int | None) -> None:
+        self.originals = originals
+        self._paths: dict[int, str] = {}
+        self._has_state = False  # beyond the blocks: in containers, generators or objects
+        spans, private = {}, set()
+        for position, argument in enumerate(originals):
+            for path, value, is_container in walk(argument, f"inputs[{position}]"):
+                self._has_state |= is_mutable(value) if is_container else _needs_deep_copy(value)
+                if not is_container and (span := span_of(value)) and span.low < span.high:
+                    spans[id(value)] = span
+                    self._paths.setdefault(id(value), path)
+                    if position not in shared:
+                        private.add(id(value))
+        groups = list(overlapping(list(spans.values())))
+        self.input_bytes = sum(max(span.high for span in group) - group[0].low for group in groups)
+        self.blocks = [
+            Block(group, stream)
+            for group in groups
+            if any(id(span.array) in private for span in group)
+        ]
+        self._views: dict[int, Any] = {}
+        self._inputs: Inputs = ()
+
+    @property
+    def is_changed_by_runs(self) -> bool:
+        return self._has_state or any(block.is_written for block in self.blocks)
+
+    def fresh(self) -> Inputs:
+        """The inputs with everything restored, for a run that will be checked."""
+        for block in self.blocks:
+            block.restore()
+            block.paint_red_zones()
+        self._views = {
+            id(span.array): block.view(span) for block in self.blocks for span in block.spans
+        }
+        self._inputs = self._rebuilt()
+        return self._inputs
+
+    def again(self) -> Inputs:
+        """The inputs for a timed run: only what some candidate writes is restored."""
+        for block in self.blocks:
+            if block.is_written:
+                block.restore()
+        return self._rebuilt() if self._has_state else self._inputs
+
+    def note_writes(self) -> None:
+        for block in self.blocks:
+            block.note_writes()
+
+    def stray_write(self) -> str | None:
+        for block in self.blocks:
+            if place := block.stray_write():
+                return f"wrote {place} {self._paths[id(block.spans[0].array)]}"
+        return None
+
+    def holds(self, span: Span) -> bool:
+        return any(0 <= span.low - block.address < block.size for block in self.blocks)
+
+    def _rebuilt(self) -> Inputs:
+        return tuple(rebuild(self.originals, self._copy_of, {}))
+
+    def _copy_of(self, value: Any) -> Any:
+        if id(value) in self._views:
+            return self._views[id(value)]
+        return copy.deepcopy(value) if _needs_deep_copy(value) else value
+
+
+def _needs_deep_copy(value: Any) -> bool:
+    """Random generators are among them, so that the caller's draws the same cold and warm."""
+    if isinstance(value, np.ndarray):
+        return not is_raw_copyable(value)
+    if (type(value).__module__, type(value).__name__) == ("torch._C", "Generator"):
+        return True
+    generators = np.random.Generator | np.random.RandomState | np.random.BitGenerator
+    return isinstance(value, generators) or type(value) is random.Random
+
+
+def overlapping(spans: list[Span]) -> Iterator[list[Span]]:
+    """Groups of spans that touch the same bytes, each sorted by address."""
+
+    def place(span: Span) -> str:
+        return span.adapter.place(span.array)
+
+    for _, on_device in itertools.groupby(sorted(spans, key=lambda s: (place(s), s.low)), place):
+        group: list[Span] = []
+        end = 0
+        for span in on_device:
+            if group and span.low >= end:
+                yield group
+                group = []
+            group.append(span)
+            end = max(end, span.high)
+        yield group
+
+
+def _same_bytes(first: Bytes, second: Bytes) -> bool:
+    return all(
+        first[start : start + _CHUNK_BYTES].tobytes()
+        == second[start : start + _CHUNK_BYTES].tobytes()
+        for start in range(0, first.size, _CHUNK_BYTES)
+    )

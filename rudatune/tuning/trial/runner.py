@@ -1,0 +1,161 @@
+"""Running candidates on trial copies: first runs, timed samples, and what an error means."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import operator
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from rudatune.decision import Status
+from rudatune.devices.device import Stopwatch
+from rudatune.errors import Unsupported
+from rudatune.locking.tuning_lock import Claim
+from rudatune.results.history import LOST_THE_DEVICE
+from rudatune.tunable import AnyTunable, function_of
+from rudatune.tuning.timing.rotation import Rotation
+from rudatune.tuning.trial.copies import Inputs, TrialCopies
+
+T = TypeVar("T")
+
+FIRST_RUN_PATIENCE_SECONDS = 0.5
+MAX_REASON_LENGTH = 500
+_MAX_RETAKES = 3
+
+
+class Fault(Exception):
+    """A candidate is out of this tuning. It holds only text, so it keeps no array alive."""
+
+    def __init__(self, status: Status, reason: str, *, passing: bool = False) -> None:
+        super().__init__(reason)
+        self.status: Status = status
+        self.reason = reason[:MAX_REASON_LENGTH]
+        self.passing = passing  # it may well work another time
+
+    @property
+    def is_fatal(self) -> bool:
+        return self.reason.startswith(LOST_THE_DEVICE)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Each GPU library has an error class of its own for it."""
+    return (
+        isinstance(error, MemoryError)
+        or "OutOfMemory" in type(error).__name__
+        or "CUDA_ERROR_OUT_OF_MEMORY" in str(error)
+    )
+
+
+def describe_error(error: BaseException) -> str:
+    message = " ".join(str(error).split())
+    return f"{type(error).__name__}: {message}" if message else type(error).__name__
+
+
+class Runner:
+    def __init__(
+        self, stopwatch: Stopwatch, claim: Claim, reset: Callable[[], object] | None
+    ) -> None:
+        self.stopwatch = stopwatch
+        self._claim = claim
+        self._reset = reset
+        self._calls: dict[str, int] = {}  # per sample
+        self._longest: dict[str, float] = {}  # on the wall clock
+
+    def prepare(self, job: Callable[[], object]) -> Fault | None:
+        try:
+            with self._claim.turn.calling(FIRST_RUN_PATIENCE_SECONDS):
+                self._twice_if_short_of_memory(lambda: self._guard(operator.call, job))
+        except Fault as fault:  # made anew, since its traceback would keep the inputs alive
+            return Fault(fault.status, fault.reason, passing=fault.passing)
+        return None
+
+    def first_run(
+        self, tunable: AnyTunable, copies: TrialCopies, before: Callable[[], None]
+    ) -> tuple[Any, Inputs, float]:
+        """An untimed run on fresh copies: its result, its inputs, and how long it took."""
+
+        def attempt() -> tuple[Any, Inputs, float]:
+            inputs = copies.fresh()
+            self._reset_outside()
+            before()
+            with self._claim.turn.calling(FIRST_RUN_PATIENCE_SECONDS):
+                fn = self._guard(function_of, tunable)
+                result, seconds = self._guard(self.stopwatch.run, functools.partial(fn, *inputs))
+            return result, inputs, seconds
+
+        started = time.monotonic()
+        try:
+            outcome = self._twice_if_short_of_memory(attempt)
+        except Fault as fault:
+            if not fault.is_fatal:
+                copies.fresh()  # it may have written anything before it raised
+            raise
+        finally:
+            self._claim.beat()
+        self._longest[tunable.name] = time.monotonic() - started
+        copies.note_writes()
+        return outcome
+
+    def sample(self, tunable: AnyTunable, copies: TrialCopies | Rotation) -> float:
+        """The time of one call. A sample during which another tuning ran is taken again."""
+        turn = self._claim.turn
+        for _ in range(_MAX_RETAKES):
+            interruptions = turn.interruptions
+            try:
+                with turn.calling(1 + 5 * self._longest[tunable.name]):
+                    seconds = self._twice_if_short_of_memory(
+                        functools.partial(self._time_calls, tunable, copies)
+                    )
+            finally:
+                self._claim.beat()
+            if turn.interruptions == interruptions:
+                break
+        return seconds
+
+    def _time_calls(self, tunable: AnyTunable, copies: TrialCopies | Rotation) -> float:
+        """Short calls are repeated, but timed one by one, so that each starts from a reset."""
+        fn, times = function_of(tunable), list[float]()
+        call = None
+        while len(times) < self._calls.get(tunable.name, 2) or not times:
+            if call is None or copies.is_changed_by_runs:
+                call = functools.partial(fn, *copies.again())
+            self._reset_outside()
+            times.append(self._guard(self.stopwatch.time, call))
+            if len(times) <= 2:
+                self._calls[tunable.name] = self.stopwatch.calls_per_sample(min(times))
+        # The middle half leaves out hiccups, and its mean is finer than one tick of the clock.
+        quarter = len(times) // 4
+        return statistics.fmean(sorted(times)[quarter : -quarter or (len(times) + 1) // 2])
+
+    def finish(self) -> None:
+        if self._longest or self._claim.turn.calls:
+            self._reset_outside()
+
+    def _reset_outside(self) -> None:
+        if self._reset is not None:
+            self._reset()
+
+    def _guard(self, action: Callable[[Any], T], argument: Any) -> T:
+        """Turns the error of a candidate's own code into a `Fault`."""
+        try:
+            return action(argument)
+        except Unsupported as refusal:
+            verdict: tuple[Status, str, bool] = ("unsupported", str(refusal), False)
+        except Exception as error:
+            if lost := self.stopwatch.why_lost():
+                verdict = ("failed", f"{LOST_THE_DEVICE}: {lost}", False)
+            else:
+                verdict = ("failed", describe_error(error), is_out_of_memory(error))
+        raise Fault(verdict[0], verdict[1], passing=verdict[2])
+
+    def _twice_if_short_of_memory(self, attempt: Callable[[], T]) -> T:
+        try:
+            return attempt()
+        except Fault as fault:
+            if not fault.passing:
+                raise
+        gc.collect()
+        return attempt()
