@@ -19,7 +19,7 @@ from rudatune.ops import ConvOptions
 from rudatune.ops.convolution import conv_call
 from rudatune.ops.dispatch import TUNER
 from rudatune.ops.matrix_product import matmul_call
-from tests.cuda.kernels.answers import operand_shapes, problem
+from tests.answers import operand_shapes, problem
 from tests.ops.passes import PASSES
 
 MOST_MULTIPLY_ADDS = 1e9

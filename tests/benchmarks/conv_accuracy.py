@@ -13,7 +13,7 @@ import numpy as np
 
 from rudatune.cli.problems.files import read_file
 from rudatune.testing import each_candidate
-from tests.cuda.kernels.answers import convolve, operand_shapes, random
+from tests.answers import convolve, operand_shapes, random
 from tests.ops.passes import BOUNDS, PASSES, fenced, run_pass
 
 

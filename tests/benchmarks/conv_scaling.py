@@ -16,7 +16,7 @@ import numpy as np
 import rudatune
 from rudatune.cli.problems.networks import resnet50
 from rudatune.testing import each_candidate
-from tests.cuda.kernels.answers import operand_shapes
+from tests.answers import operand_shapes
 from tests.ops.passes import PASSES, run_pass
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from rudatune.ops import ConvOptions, conv_dgrad, conv_forward, conv_wgrad
 from rudatune.testing import each_candidate
-from tests.cuda.kernels.answers import convolve, operand_shapes, random
+from tests.answers import convolve, operand_shapes, random
 
 PASSES = ["forward", "dgrad", "wgrad"]
 # Of the largest value. A 16-bit result is rounded once.

@@ -11,7 +11,7 @@ from rudatune.ops import ConvOptions, conv_dgrad, conv_forward, conv_wgrad
 from rudatune.ops.convolution import conv_call
 from rudatune.ops.dispatch import TUNER
 from rudatune.testing import each_candidate
-from tests.cuda.kernels.answers import convolve, operand_shapes, problem, random
+from tests.answers import convolve, operand_shapes, problem, random
 from tests.ops.passes import PASSES, assert_close, options_of, run_pass
 
 CONV = problem((9, 8), (16, 32), 3, stride=2, padding=1)

@@ -10,7 +10,7 @@ from rudatune.kernels.cpu import product, staging, threads
 from rudatune.kernels.cpu.winograd import plans
 from rudatune.ops.cpu import candidates
 from rudatune.testing import each_candidate
-from tests.cuda.kernels.answers import SCENARIOS, VOLUMES, operand_shapes, problem, random
+from tests.answers import SCENARIOS, VOLUMES, operand_shapes, problem, random
 from tests.ops.passes import PASSES, VIEWS, check_every_candidate, run_pass
 
 pytestmark = pytest.mark.parametrize("conv_pass", PASSES)

@@ -11,7 +11,7 @@ from rudatune.kernels.cpu import threads
 from rudatune.ops import matmul
 from rudatune.ops.dispatch import TUNER
 from rudatune.testing import each_candidate
-from tests.cuda.kernels.answers import random
+from tests.answers import random
 from tests.ops.passes import VIEWS, assert_close, fenced
 
 

@@ -5,7 +5,7 @@ from rudatune.kernels.cuda.gemm.catalog import gemm_config
 from rudatune.kernels.cuda.gemm.conv_plans import conv_variant
 from rudatune.kernels.cuda.gemm.matmul_plans import matmul_variant
 from rudatune.kernels.cuda.gemm.tiling import Tile
-from tests.cuda.kernels.answers import operand_shapes, problem, random
+from tests.answers import operand_shapes, problem, random
 from tests.cuda.kernels.machine_code import gpu
 from tests.cuda.kernels.running import run_conv, run_matmul
 

@@ -19,7 +19,7 @@ from rudatune.kernels.cuda.launcher import Launcher
 from rudatune.kernels.cuda.skinny import plan_skinny
 from rudatune.kernels.tasks import ConvTask, Layout, MatmulTask
 from rudatune.settings import resolve
-from tests.cuda.kernels.answers import DTYPES, operand_shapes
+from tests.answers import DTYPES, operand_shapes
 
 # Every tile in every precision: `RUDATUNE_TEST_EXHAUSTIVE=1 pytest tests/cuda`.
 EXHAUSTIVE = bool(os.environ.get("RUDATUNE_TEST_EXHAUSTIVE"))

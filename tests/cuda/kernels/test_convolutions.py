@@ -3,7 +3,7 @@ import pytest
 
 from rudatune.errors import Unsupported
 from rudatune.kernels.cuda.gemm.catalog import TILES
-from tests.cuda.kernels.answers import (
+from tests.answers import (
     SCENARIOS,
     VOLUMES,
     assert_close,

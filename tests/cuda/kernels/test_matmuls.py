@@ -3,7 +3,7 @@ import pytest
 
 from rudatune.errors import Unsupported
 from rudatune.kernels.cuda.gemm.catalog import TILES
-from tests.cuda.kernels.answers import assert_close, random
+from tests.answers import assert_close, random
 from tests.cuda.kernels.running import (
     EXHAUSTIVE,
     layout_of,

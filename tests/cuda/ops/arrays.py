@@ -5,7 +5,7 @@ from numba import cuda
 from numba.cuda.cudadrv.devicearray import DeviceNDArray
 
 from rudatune import get_device, ops
-from tests.cuda.kernels.answers import operand_shapes
+from tests.answers import operand_shapes
 from tests.cuda.kernels.running import offset_of, owner
 
 

@@ -13,7 +13,7 @@ from rudatune.ops.convolution import conv_call
 from rudatune.ops.cuda import candidates
 from rudatune.ops.dispatch import TUNER
 from rudatune.ops.matrix_product import matmul_call
-from tests.cuda.kernels.answers import (
+from tests.answers import (
     SCENARIOS,
     assert_close,
     conv_operands,

@@ -16,7 +16,7 @@ from rudatune import Unsupported, ops
 from rudatune.kernels.cuda.gemm.catalog import TILES
 from rudatune.ops.convolution import conv_call
 from rudatune.testing import each_candidate
-from tests.cuda.kernels.answers import (
+from tests.answers import (
     DTYPES,
     SCENARIOS,
     VOLUMES,

@@ -9,7 +9,7 @@ import pytest
 from rudatune import Unsupported, ops
 from rudatune.ops.cuda.cublas import multiply_in_cupy, multiply_in_torch
 from rudatune.testing import each_candidate
-from tests.cuda.kernels.answers import assert_close, random
+from tests.answers import assert_close, random
 
 A, B = random((2, 5, 7), "float32"), random((7, 3), "float32")
 WANT = A.astype(float) @ B.astype(float)

@@ -12,7 +12,7 @@ import pytest
 from rudatune import get_device
 from rudatune.ops.cuda import conv_tunables
 from rudatune.ops.keys import key_of_conv
-from tests.cuda.kernels.answers import SCENARIOS
+from tests.answers import SCENARIOS
 from tests.cuda.kernels.running import conv_task
 
 EXAMPLES = Path(__file__).parents[3] / "examples"

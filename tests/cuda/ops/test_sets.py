@@ -17,7 +17,7 @@ from rudatune.ops.cuda import candidates, conv_tunables, matmul_tunables
 from rudatune.ops.cuda.heuristics import HEURISTICS
 from rudatune.ops.cuda.matrix_product import gemm_pool
 from rudatune.ops.keys import key_of_conv, key_of_matmul
-from tests.cuda.kernels.answers import DTYPES, SCENARIOS, problem
+from tests.answers import DTYPES, SCENARIOS, problem
 from tests.cuda.kernels.machine_code import SHARED_KIB, gpu
 from tests.cuda.kernels.running import (
     PASSES,
