@@ -1,10 +1,4 @@
-"""Which configurations of a large space to try: the policy alone, fed with times.
-
-A model of all trials so far picks each next one. It picks in turn from everywhere, and from the
-neighbours of a good configuration, since a model is smooth and real spaces are not. The axes take
-turns at these local moves, so that a long, flat one cannot use them all up. A neighbourhood that
-has stopped paying is left for another.
-"""
+"""Which configurations of a large space to try: the policy alone, which runs nothing."""
 
 from __future__ import annotations
 
@@ -17,11 +11,11 @@ from numpy.typing import NDArray
 
 from rudatune.tuning.select.surrogate import Floats, Surrogate, fit_weights
 
-OPENING = 10  # trials before the model has a say
-EXPLORATION = 2.4  # standard deviations by which the unknown is given the benefit of the doubt
+RANDOM_TRIALS = 10  # random trials before the model is used
+EXPLORATION = 2.4  # standard deviations in the lower confidence bound
 LOCAL_SHARE = 0.35  # of the trials
-PATIENCE = 12  # neighbours tried in vain before a climb starts elsewhere
-REACH = 2.5  # at first, points that differ most on every axis are alike as exp(-REACH)
+PATIENCE = 12  # neighbours tried without gain before the local search moves elsewhere
+REACH = 2.5  # the prior covariance of two opposite corners of the space is exp(-REACH)
 RANK_OFFSET = 0.15  # a smaller one stretches the scores of the best further apart
 ROUND_SIZE_BONUS = 0.4  # standard deviations for a size that is a power of two, until trials differ
 SMALLEST_SIZE_AXIS = 32  # an axis whose values stay below this counts things, such as stages
@@ -40,7 +34,12 @@ class Axis:
 
 
 class Search:
-    """Points are numbered from 0. `observe` each that `suggest` gives before asking again."""
+    """Bayesian optimisation, mixed with local search since real spaces are not smooth.
+
+    A model of all trials so far picks each next one, from the whole space or from the neighbours of
+    a good point. The axes take turns at these local moves, so that a long, flat one cannot use them
+    all up. Points are numbered from 0. `observe` each that `suggest` gives before asking again.
+    """
 
     def __init__(self, size: int, axes: Iterable[Axis], seed: int) -> None:
         self._size = size
@@ -61,7 +60,7 @@ class Search:
         self._model: Surrogate | None = None
         self._refit_at = 0
         self._neighbours: dict[int, list[int]] = {}
-        self._misses: dict[int, int] = {}  # by the centre of a climb
+        self._moves_tried: dict[int, int] = {}  # local moves tried, by their centre
         self._local_credit = 0.0
         self._axis_queue = list(self._axes)  # the next to have a local move comes first
 
@@ -73,17 +72,17 @@ class Search:
     def suggest(self, count: int) -> list[int]:
         """Up to `count` untried points."""
         count = min(count, self._size - len(self._used))
-        is_blind = len(self._seconds) < OPENING or len(set(self._seconds.values())) < 2
-        if count <= 0 or is_blind or not self._axes:
+        is_early = len(self._seconds) < RANDOM_TRIALS or len(set(self._seconds.values())) < 2
+        if count <= 0 or is_early or not self._axes:
             return [self._random_point() for _ in range(count)]
         model = self._updated_model(count)
         centre = self._centre()
         for point in (centre, min(self._seconds, key=self._seconds.__getitem__)):
             self._cover(model, self._neighbours_of(point))
-        guess = self._round_sizes[self._points] * np.float32(-ROUND_SIZE_BONUS)
-        guess -= guess[model.taken].mean()
+        prior_mean = self._round_sizes[self._points] * np.float32(-ROUND_SIZE_BONUS)
+        prior_mean -= prior_mean[model.taken].mean()
         scores = self._scores([self._points[slot] for slot in model.taken])
-        mean = guess + model.mean(scores - guess[model.taken])
+        mean = prior_mean + model.mean(scores - prior_mean[model.taken])
         return [self._pick(model, mean, centre) for _ in range(count)]
 
     def _pick(self, model: Surrogate, mean: Floats, centre: int) -> int:
@@ -93,7 +92,7 @@ class Search:
         if self._local_credit >= 1 and (near := self._local_moves(centre)):
             slots = [self._slots[point] for point in near]
             slot = slots[bound[slots].argmin()]
-            self._misses[centre] = self._misses.get(centre, 0) + 1
+            self._moves_tried[centre] = self._moves_tried.get(centre, 0) + 1
         else:
             slot = int(bound.argmin())
         self._local_credit %= 1
@@ -113,7 +112,7 @@ class Search:
         return []
 
     def _centre(self) -> int:
-        """The best point whose neighbourhood is still worth a climb."""
+        """The best point whose neighbourhood is not yet used up."""
         ranked = sorted(self._seconds, key=self._seconds.__getitem__)
         left: set[int] = set()
         for point in ranked:
@@ -121,7 +120,7 @@ class Search:
                 continue
             near = self._neighbours_of(point)
             patience = PATIENCE * (2 if point == ranked[0] else 1)
-            if self._misses.get(point, 0) < patience and not self._used.issuperset(near):
+            if self._moves_tried.get(point, 0) < patience and not self._used.issuperset(near):
                 return point
             left.update(near)
         return ranked[0]
@@ -173,7 +172,7 @@ class Search:
             model.add_points(self._features(new))
 
     def _scores(self, points: list[int]) -> Floats:
-        """From ranks, which outliers cannot bend, spread out most among the best."""
+        """Standardised log ranks: robust to outliers, and furthest apart among the best."""
         seconds = np.array([self._seconds[point] for point in points])
         ordered = np.sort(seconds)
         ranks = (ordered.searchsorted(seconds) + ordered.searchsorted(seconds, "right")) / 2
@@ -202,8 +201,8 @@ def _describe(numbers: Sequence[float | None]) -> tuple[Floats, list[float]]:
         places = {number: rank / (len(distinct) - 1) for rank, number in enumerate(distinct)}
         rows.append(np.array([-1 if number is None else places[number] for number in numbers]))
         shares.append(0.5)
-        twos = np.array([_twos(number) for number in numbers])
-        if (np.diff(twos[rows[1].argsort()]) < 0).any():  # else the order says it all
+        twos = np.array([_factors_of_two(number) for number in numbers])
+        if (np.diff(twos[rows[1].argsort()]) < 0).any():  # else it adds nothing to the order
             rows.append(twos / twos.max())
             shares.append(0.25)
     return np.array(rows, np.float32), [share / sum(shares) for share in shares]
@@ -216,5 +215,5 @@ def _is_round_size(numbers: Sequence[float | None]) -> NDArray[np.bool_]:
     return np.array([is_a_size and size > 0 and size.bit_count() == 1 for size in sizes])
 
 
-def _twos(number: float | None) -> int:
+def _factors_of_two(number: float | None) -> int:
     return (number & -number).bit_length() if isinstance(number, int) else 0

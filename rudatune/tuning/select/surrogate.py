@@ -1,4 +1,4 @@
-"""A Gaussian process that guesses how good the untried configurations of a search are.
+"""A Gaussian process that predicts the scores of the untried configurations of a search.
 
 Every product here is an `einsum`, never BLAS: its threads would spin on into the next timed run.
 """
@@ -20,7 +20,7 @@ MAX_FITTED = 128
 
 
 class Surrogate:
-    """Points are the columns of `features`. Two are alike as `exp(-sum(weight * gap))`.
+    """A Gaussian process over the columns of `features`. Its kernel is `exp(-weights @ gaps)`.
 
     Taking a point or adding some updates the model in place, with no solve.
     """
@@ -38,7 +38,8 @@ class Surrogate:
         known = self._basis[:n, point].copy()
         pivot = math.sqrt(max(float(self.variance[point]), 0) + NOISE)
         explained = np.einsum("t,tp->p", known, self._basis[:n, : len(self.variance)])
-        row = (self._likeness(self.features[:, point], self.features) - explained) / pivot
+        gaps = _gaps(self.features[:, point, None], self.features)
+        row = (np.exp(-np.einsum("f,fp->p", self._weights, gaps)) - explained) / pivot
         self._basis[n, : len(row)] = row
         self._whitener[n, :n] = -np.einsum("t,tu->u", known, self._whitener[:n, :n]) / pivot
         self._whitener[n, n] = 1 / pivot
@@ -51,8 +52,8 @@ class Surrogate:
         if end > self._basis.shape[1]:
             self._basis = np.pad(self._basis, ((0, 0), (0, end)))
         gaps = _gaps(self.features[:, self.taken, None], features[:, None, :])
-        likeness = np.exp(-np.einsum("f,ftp->tp", self._weights, gaps))
-        basis = np.einsum("tu,up->tp", self._whitener[:n, :n], likeness)
+        covariance = np.exp(-np.einsum("f,ftp->tp", self._weights, gaps))
+        basis = np.einsum("tu,up->tp", self._whitener[:n, :n], covariance)
         self._basis[:n, start:end] = basis
         self.variance = np.append(self.variance, 1 - (basis * basis).sum(axis=0))
         self.features = np.append(self.features, features, axis=1)
@@ -63,34 +64,29 @@ class Surrogate:
         whitened = np.einsum("tu,u->t", self._whitener[:n, :n], scores)
         return np.asarray(np.einsum("t,tp->p", whitened, self._basis[:n, : len(self.variance)]))
 
-    def _likeness(self, point: Floats, others: Floats) -> Floats:
-        return np.asarray(
-            np.exp(-np.einsum("f,fp->p", self._weights, _gaps(point[:, None], others)))
-        )
-
 
 def fit_weights(features: Floats, scores: Floats, weights: Floats, prior: Floats) -> Floats:
-    """A few steps from `weights` towards those under which `scores` are likeliest.
+    """A few gradient steps from `weights` towards the maximum likelihood of `scores`.
 
     This is how the search learns which axes matter.
     """
     features, scores = features[:, :MAX_FITTED], scores[:MAX_FITTED]
     gaps = _gaps(features[:, :, None], features[:, None, :])
     for step in range(FIT_STEPS):
-        likeness = np.exp(-np.einsum("f,ftu->tu", weights, gaps))
-        precision = _precision(likeness)
-        pull = np.einsum("tu,u->t", precision, scores)
-        surprise = (precision - pull[:, None] * pull) * likeness
-        slope = 0.5 * weights * np.einsum("ftu,tu->f", gaps, surprise)
-        slope -= np.log(weights / prior) / WEIGHT_SPREAD**2
-        weights = weights * np.exp(FIT_STEP_SIZE * np.tanh(slope) / math.sqrt(1 + step))
+        covariance = np.exp(-np.einsum("f,ftu->tu", weights, gaps))
+        precision = _precision(covariance)
+        alpha = np.einsum("tu,u->t", precision, scores)
+        sensitivity = (precision - alpha[:, None] * alpha) * covariance
+        gradient = 0.5 * weights * np.einsum("ftu,tu->f", gaps, sensitivity)
+        gradient -= np.log(weights / prior) / WEIGHT_SPREAD**2
+        weights = weights * np.exp(FIT_STEP_SIZE * np.tanh(gradient) / math.sqrt(1 + step))
     return weights
 
 
-def _precision(likeness: Floats) -> Floats:
-    """The inverse of the covariance, noise included, by way of its inverse Cholesky factor."""
-    whitener = np.zeros_like(likeness)
-    for n, row in enumerate(likeness):
+def _precision(covariance: Floats) -> Floats:
+    """The inverse of the covariance, noise included, from its inverse Cholesky factor."""
+    whitener = np.zeros_like(covariance)
+    for n, row in enumerate(covariance):
         known = np.einsum("tu,u->t", whitener[:n, :n], row[:n])
         pivot = math.sqrt(max(1 - float((known * known).sum()), 0) + NOISE)
         whitener[n, :n] = np.einsum("t,tu->u", known, whitener[:n, :n]) / -pivot

@@ -1,7 +1,6 @@
-"""Which candidate is fastest: the policy alone, fed with times and asked who runs next.
+"""Which candidate is fastest: the policy alone, which is given times and runs nothing.
 
-Every round runs those still in the race once, always in the same order. All sums are on the
-logarithms of the times, so a margin is a ratio.
+All arithmetic is on the logarithms of the times, so a margin is a ratio.
 """
 
 from __future__ import annotations
@@ -16,23 +15,25 @@ import attrs
 import numpy as np
 from numpy.typing import NDArray
 
-Logs = NDArray[np.float64]  # [candidates, rounds]
+Floats = NDArray[np.float64]
 
 HOPELESS_RATIO = 4.0  # one sample is enough beyond this; a clock may run three times slow
 AGREEING_RATIO = 1.3
-COSTLY_SECONDS = 0.05  # no hiccup lasts this long, and a second sample would cost too much
+COSTLY_SECONDS = 0.05  # a pause of the host is shorter, and a second sample would cost too much
 LEAST_NOISE = 0.001
 SHORTEST_SECONDS = 1e-12
-HICCUP_RATIO = 6.0  # a jolt this far above the median is no ordinary noise
-FEW_JOLTS = 6  # with this many, the noise may well be twice what it seems
+OUTLIER_RATIO = 6.0  # a residual this many times the median is an outlier, not noise
+FEW_RESIDUALS = 6  # with only this many, the noise may be twice its estimate
 
 
 @attrs.frozen(kw_only=True)
 class Policy:
+    """How much evidence a race collects before it decides."""
+
     confidence: float  # standard errors by which a candidate must trail to be dropped
     tie_confidence: float  # and by which it must lead to displace an earlier one
     least_gain: float  # smaller gains are not worth a sample
-    min_rounds: int  # before anyone close is dropped
+    min_rounds: int  # before a close candidate is dropped
     max_rounds: int
     refine_seconds: float  # once a third of the rounds are run, the race ends after this long
     field_width: int  # round n keeps at most field_width / n candidates, and at least three
@@ -71,23 +72,30 @@ PRESETS = {
 
 @attrs.define
 class _Entrant:
-    seniority: Any  # sorts in the order of registration
+    order: Any  # sorts in the order of registration
     samples: list[float]
-    first_run: float  # may hold a compile, so it can only ever speak for a candidate
+    first_run: float  # may include a compile, so it is only an upper bound
 
 
 class Race:
+    """Successive elimination: each round times every `live` candidate once, in the same order.
+
+    A candidate is dropped once it trails the leader by more than the noise explains, so slow ones
+    cost a sample or two. Among those that cannot be told apart the first registered wins, which
+    makes the decision repeatable.
+    """
+
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
         self._entrants: dict[str, _Entrant] = {}
         self._steps: list[float] = []  # from each sample to the same candidate's next
-        self._jolts: list[float] = []  # between neighbours' steps, in which a drift cancels
+        self._residuals: list[float] = []  # differences of adjacent steps, which cancel drift
         self._rounds = 1
         self._leader: str | None = None
         self.live: list[str] = []
 
-    def enter(self, name: str, seniority: Any, sample: float, first_run: float) -> None:
-        self._entrants[name] = _Entrant(seniority, [sample], first_run)
+    def enter(self, name: str, order: Any, sample: float, first_run: float) -> None:
+        self._entrants[name] = _Entrant(order, [sample], first_run)
         self.live.append(name)
 
     def withdraw(self, name: str) -> None:
@@ -101,16 +109,16 @@ class Race:
                 entrant.samples = [self.seconds(other)]
 
     def best_seen(self, name: str) -> float:
-        """The shorter of its first two runs, which one hiccup does not spoil."""
+        """The shorter of its first two runs, which one outlier does not spoil."""
         entrant = self._entrants[name]
         return min(entrant.samples[0], entrant.first_run)
 
     def close_entries(self, searched: Collection[str] = ()) -> None:
-        """Drop the hopeless on their first sample, and all but the best of the `searched`."""
+        """Drop candidates whose first sample is far too slow, and all but the best `searched`."""
         if not self.live:
             return
         found = [name for name in self.live if name in searched]
-        found.sort(key=lambda name: (self.best_seen(name), self._seniority(name)))
+        found.sort(key=lambda name: (self.best_seen(name), self._order(name)))
         dropped = set(found[self._policy.field_width // 2 :])
         limit = HOPELESS_RATIO * min(entrant.samples[0] for entrant in self._entrants.values())
         dropped |= {name for name in self.live if _is_hopeless(self._entrants[name], limit)}
@@ -130,7 +138,7 @@ class Race:
             steps.append(_log(times[name]) - _log(samples[-1]))
             samples.append(times[name])
         self._steps += steps
-        self._jolts += [abs(a - b) for a, b in itertools.pairwise(steps)]
+        self._residuals += [abs(a - b) for a, b in itertools.pairwise(steps)]
         self._rounds += 1
         if len(self.live) > 1:
             self._drop_losers()
@@ -140,63 +148,62 @@ class Race:
 
     def ranking(self) -> list[str]:
         """The winner, then the others by their times."""
-        ranked = sorted(self._entrants, key=lambda n: (self.seconds(n), self._seniority(n)))
+        ranked = sorted(self._entrants, key=lambda n: (self.seconds(n), self._order(n)))
         if self._rounds == 1 or len(self.live) < 2:
             winner = next((name for name in ranked if name in self.live), None)
         else:
-            view = self._standings()
-            margin = max(self._policy.tie_confidence * view.error, self._policy.least_gain)
-            tied = [name for name, gap in zip(self.live, view.gaps, strict=True) if gap <= margin]
-            winner = min(tied, key=self._seniority)
+            standings = self._standings()
+            margin = max(self._policy.tie_confidence * standings.error, self._policy.least_gain)
+            winner = min(itertools.compress(self.live, standings.gaps <= margin), key=self._order)
         return sorted(ranked, key=lambda name: name != winner)
 
-    def _seniority(self, name: str) -> Any:
-        return self._entrants[name].seniority
+    def _order(self, name: str) -> Any:
+        return self._entrants[name].order
 
     def _standings(self) -> _Standings:
         logs = np.array([[_log(t) for t in self._entrants[name].samples] for name in self.live])
-        return _Standings(logs, np.array(self._steps), np.array(self._jolts))
+        return _Standings(logs, np.array(self._steps), np.array(self._residuals))
 
     def _drop_losers(self) -> None:
-        policy, view = self._policy, self._standings()
-        self._leader = self.live[view.leader]
-        senior = np.array([self._seniority(n) < self._seniority(self._leader) for n in self.live])
-        # A junior stays while it may yet win clearly. A senior stays until it has clearly lost,
-        # and since it is judged again each round, that takes more than the final verdict does.
+        policy, standings = self._policy, self._standings()
+        self._leader = self.live[standings.leader]
+        is_earlier = np.array([self._order(n) < self._order(self._leader) for n in self.live])
+        # A later-registered candidate stays while it could still beat the leader by more than the
+        # noise. An earlier one is tested every round, so its margin is wider than the final one.
         margins = np.where(
-            senior,
-            max((policy.tie_confidence + 1) * view.safe_error, policy.least_gain),
-            policy.confidence * view.error - policy.least_gain,
+            is_earlier,
+            max((policy.tie_confidence + 1) * standings.safe_error, policy.least_gain),
+            policy.confidence * standings.error - policy.least_gain,
         )
-        gaps = view.gaps
+        gaps = standings.gaps
         if self._rounds < policy.min_rounds:
             # Too few samples to trust the noise or to spot an outlier: it must lose every round.
-            gaps = view.smallest_gaps
+            gaps = standings.smallest_gaps
             margins = np.maximum(margins, 0.04 if self._rounds == 2 else 0.02)
         stays = gaps < margins
         if self._rounds >= policy.min_rounds:
             width = max(3, policy.field_width // self._rounds)
-            ranks = view.gaps.argsort(kind="stable").argsort()
-            kept = [name for name, is_kept in zip(self.live, stays, strict=True) if is_kept]
-            eldest = min(kept, key=self._seniority, default=None)  # wins a tie, so keeps its place
-            stays &= (ranks < width) | np.array([name == eldest for name in self.live])
-        stays |= view.beat_the_leader_lately()
-        stays[view.leader] = True
-        self.live = [name for name, kept in zip(self.live, stays, strict=True) if kept]
+            ranks = standings.gaps.argsort(kind="stable").argsort()
+            kept = itertools.compress(self.live, stays)
+            earliest = min(kept, key=self._order, default=None)  # it wins a tie, so it stays
+            stays &= (ranks < width) | np.array([name == earliest for name in self.live])
+        stays |= standings.recently_beat_leader()
+        stays[standings.leader] = True
+        self.live = list(itertools.compress(self.live, stays))
 
 
 class _Standings:
-    """How far each live candidate trails the leader, with the clock's moods taken out."""
+    """How far each live candidate trails the leader, corrected for clock drift."""
 
-    def __init__(self, logs: Logs, steps: NDArray[np.float64], jolts: NDArray[np.float64]) -> None:
+    def __init__(self, logs: Floats, steps: Floats, residuals: Floats) -> None:
         count, rounds = logs.shape
         drift = float(np.median(steps))  # per round
-        # A jolt holds four samples, so its mean size is 1.596 standard deviations of one.
-        noise = float(jolts[jolts <= HICCUP_RATIO * np.median(jolts)].mean()) / 1.596
-        doubt = 1 + FEW_JOLTS / len(jolts)
-        self.noise = max(noise, LEAST_NOISE) * doubt
+        # A residual combines four samples, so its mean size is 1.596 standard deviations of one.
+        noise = float(residuals[residuals <= OUTLIER_RATIO * np.median(residuals)].mean()) / 1.596
+        inflation = 1 + FEW_RESIDUALS / len(residuals)
+        self.noise = max(noise, LEAST_NOISE) * inflation
         self.error = self.noise * math.sqrt(2 / rounds)
-        self.safe_error = self.error * doubt  # a tie must not be broken by a few lucky samples
+        self.safe_error = self.error * inflation  # a tie must not be broken by a few lucky samples
         self._logs = logs
 
         level = logs - drift * np.arange(count)[:, None] / count  # later in a round is later
@@ -208,11 +215,11 @@ class _Standings:
         self.gaps = scores - scores[self.leader]
         self.smallest_gaps = (level - level[self.leader]).min(axis=1)
 
-    def beat_the_leader_lately(self) -> NDArray[np.bool_]:
-        """Who clearly beat the leader's sample that fell between its own last two.
+    def recently_beat_leader(self) -> NDArray[np.bool_]:
+        """Which candidates clearly beat the leader's sample taken between their own last two.
 
-        A slow stretch that covers both of those covers the leader's too, so the fastest
-        candidate always passes this test, wherever the stretch begins and ends.
+        A slow period that covers both of those covers the leader's too, so the fastest
+        candidate always passes this test, wherever the period begins and ends.
         """
         logs, leader = self._logs, self.leader
         runs_earlier = np.arange(len(logs)) < leader

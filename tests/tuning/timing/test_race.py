@@ -38,7 +38,7 @@ def test_a_candidate_that_is_slow_only_on_its_first_call_wins():
     assert (decision.winner, trial_of(decision, "compiled").seconds) == ("compiled", 1 * MS)
 
 
-def test_one_hiccup_does_not_sink_the_fastest():
+def test_one_outlier_does_not_drop_the_fastest():
     for call in range(1, 6):
         lab, count = Lab(store="memory"), itertools.count()
         fast = lambda: 30 if next(count) == call else 1  # noqa: B023, E731
