@@ -45,7 +45,7 @@ def variants(operation, device, dtype, axes):
     element = Element(dtype, device.arch)
     if operation == "repack":
         yield "pack", Pack(element)
-        yield from (("unpack", Unpack(parts, element)) for parts in {element, element.sums})
+        yield from (("unpack", Unpack(parts, element)) for parts in {element, element.accum})
         return
     yield "fallback", Fallback(operation, element)
     yield from gemm_variants(operation, device, dtype, axes)

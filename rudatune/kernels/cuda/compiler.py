@@ -11,7 +11,7 @@ import re
 from collections.abc import Callable, Hashable, Iterator
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numba
 import numba_cuda  # type: ignore[import-untyped]
@@ -22,14 +22,22 @@ from numba.cuda import dispatcher
 from numba.cuda.core.compiler_lock import global_compiler_lock
 
 from rudatune.kernels.code_cache import read_code, write_code
+from rudatune.kernels.cuda.elements import Element
+from rudatune.kernels.cuda.parameters import Int64, numba_type
+from rudatune.kernels.cuda.tracing import TENSOR_MAP
 
 _log = logging.getLogger("rudatune")
 
 
-class Source(NamedTuple):
+class KernelSource(NamedTuple):
+    """A kernel's Python function and parameter types, ready to compile."""
+
     name: str
     function: Callable[..., None]
-    signature: tuple[Any, ...]
+    addresses: int  # the parameters are tensor maps, then addresses, then named tuples
+    structs: tuple[type, ...]
+    rank: int  # the length of the named tuples' per-axis fields
+    tensor_maps: int = 0
     resident_blocks: int = 1  # per multiprocessor; more of them leave a thread fewer registers
 
 
@@ -37,7 +45,7 @@ class Variant(Hashable, Protocol):
     """A kernel with its compile-time choices made. Its `repr` names it."""
 
     @property
-    def arch(self) -> int: ...
+    def element(self) -> Element: ...
 
     @property
     def threads(self) -> int: ...
@@ -45,17 +53,19 @@ class Variant(Hashable, Protocol):
     @property
     def shared_bytes(self) -> int: ...
 
-    def source(self) -> Source: ...
+    def source(self) -> KernelSource: ...
 
 
 class Cubin(NamedTuple):
+    """Machine code, and the name of the kernel in it."""
+
     entry: str
     image: bytes
 
 
 @functools.lru_cache(maxsize=64)  # spares a second compile where the folder cannot be written
 def cached_cubin(variant: Variant, folder: Path) -> Cubin:
-    """The variant's cubin, compiled only if `folder` holds no sound copy."""
+    """The variant's cubin, compiled only if `folder` holds no intact copy."""
     name = hashlib.sha256(f"{_toolchain()} {variant!r}".encode()).hexdigest()[:40]
     path = folder / f"{name}.cubin"
     if (stored := read_code(path)) is not None:
@@ -69,21 +79,22 @@ def cached_cubin(variant: Variant, folder: Path) -> Cubin:
 def compile_cubin(variant: Variant) -> Cubin:
     _log.debug("compiling %r", variant)
     text = compile_ptx(variant)
-    return Cubin(_entry(text), assemble(text, variant.arch))
+    return Cubin(_entry(text), assemble(text, variant.element.arch))
 
 
 def compile_ptx(variant: Variant) -> str:
-    capability = divmod(variant.arch, 10)
-    with global_compiler_lock, _pretend_device(capability):
+    capability = divmod(variant.element.arch, 10)
+    with global_compiler_lock, _fake_current_device(capability):
         _import_array_support()
         source = variant.source()
+        pointers = [TENSOR_MAP] * source.tensor_maps + [numba_type(Int64)] * source.addresses
         text, _ = cuda.compile_ptx(
             source.function,
-            source.signature,
+            (*pointers, *(numba_type(struct, source.rank) for struct in source.structs)),
             cc=capability,
             launch_bounds=(variant.threads, source.resident_blocks),
         )
-    # Numba spells every parameter's type into the name, which no profiler could show.
+    # Numba mangles every parameter's type into the name, which is then too long for a profiler.
     return str(text).replace(_entry(text), f"rudatune_{source.name}")
 
 
@@ -92,7 +103,7 @@ def _entry(text: str) -> str:
 
 
 def assemble(text: str, arch: int) -> bytes:
-    """PTX to machine code. Line information changes no instruction, and keeps the PTX at hand."""
+    """PTX to machine code. `-lineinfo` changes no instruction, and embeds the emulator's PTX."""
     options = [f"-arch=sm_{arch}", "-lineinfo", "-no-cache"]
     linker = nvjitlink.create(len(options), options)
     try:
@@ -112,10 +123,10 @@ def assemble(text: str, arch: int) -> bytes:
 
 
 @contextlib.contextmanager
-def _pretend_device(capability: tuple[int, int]) -> Iterator[None]:
+def _fake_current_device(capability: tuple[int, int]) -> Iterator[None]:
     """Numba asks the driver what to compile device functions for, whatever `cc` says.
 
-    Every Numba CUDA compile holds the compiler lock, so no other sees the stand-in.
+    Every Numba CUDA compile holds the compiler lock, so no other compile sees the fake device.
     """
     real = dispatcher.get_current_device
     dispatcher.get_current_device = lambda: SimpleNamespace(compute_capability=capability)

@@ -1,4 +1,4 @@
-"""Convolutions with one input channel in each group. They sum over no channels, so are no GEMM.
+"""Convolutions with one input channel per group. No channels are summed, so no GEMM is used.
 
 A thread takes one chunk of groups and a strip of pixels along the last axis. A channel multiplier
 becomes an axis of copies outside the groups: `[…, copy, group]`.
@@ -15,21 +15,12 @@ import attrs
 from rudatune.errors import Unsupported
 from rudatune.kernels.cuda import instructions as isa
 from rudatune.kernels.cuda import window
-from rudatune.kernels.cuda.compiler import Source
-from rudatune.kernels.cuda.elements import Element, chunk_length, sum_dtype
-from rudatune.kernels.cuda.parameters import (
-    ADDRESS,
-    Divisor,
-    Int32,
-    ceil_div,
-    divide,
-    divisor,
-    numba_type,
-    unravel,
-)
-from rudatune.kernels.cuda.plans import Gpu, Plan, View
-from rudatune.kernels.cuda.repack import chunked, deliver, landing, split_sum
-from rudatune.kernels.cuda.staging import Value, constant, minimum, staged
+from rudatune.kernels.cuda.compiler import KernelSource
+from rudatune.kernels.cuda.elements import Element, accum_dtype, chunk_length
+from rudatune.kernels.cuda.parameters import Divisor, Int32, ceil_div, divide, divisor, unravel
+from rudatune.kernels.cuda.plans import Gpu, LaunchPlan, View
+from rudatune.kernels.cuda.repack import chunked, kernel_output, plan_split_k, unpack_output
+from rudatune.kernels.cuda.tracing import Value, constant, minimum, traced
 from rudatune.kernels.cuda.window import Axis
 from rudatune.kernels.tasks import ConvPass, ConvTask, DType
 
@@ -37,18 +28,20 @@ STRIPS = (2, 4)  # the candidates' pixels per thread
 
 _THREADS = 128
 _THREADS_TO_FILL = 1024  # on a multiprocessor
-_MIN_PART_STRIPS = 4
-_LONGEST_PART_PIXELS = 2**13  # bounds the rounding error of a running sum
+_MIN_SPLIT_STRIPS = 4
+_MAX_SPLIT_PIXELS = 2**13  # bounds the rounding error of a running sum
 
 
 class Strides(NamedTuple):
-    """In chunks. The outer axis is the image of an activation, the part of wgrad's result."""
+    """In chunks. The outer axis is the image of an activation, the split of wgrad's result."""
 
     outer: Int32
     copy: Int32
 
 
 class Shape(NamedTuple):
+    """The parameters of the depthwise kernels."""
+
     axes: tuple[Axis, ...]
     strips: Divisor  # along the last axis
     chunks: Divisor
@@ -61,7 +54,7 @@ class Shape(NamedTuple):
     bias_copy_stride: Int32
 
 
-class Parts(NamedTuple):
+class SplitK(NamedTuple):
     """How wgrad cuts its sum over strips."""
 
     taps: Divisor
@@ -69,10 +62,10 @@ class Parts(NamedTuple):
     strips_each: Int32
 
 
-class Share(NamedTuple):
-    """What stays the same for a thread."""
+class ThreadWork(NamedTuple):
+    """The part of the result that one thread computes."""
 
-    rest: Value  # what is left of the thread's number: its strip, or its part and tap
+    rest: Value  # the outer part of the thread's index: its strip, or its split and tap
     copy: Value
     chunk: Value
     active: Value
@@ -86,17 +79,13 @@ class _Depthwise:
     threads = _THREADS
     shared_bytes = 0
 
-    @property
-    def arch(self) -> int:
-        return self.element.arch
-
-    def _share(self, shape: Shape) -> Share:
+    def _thread_work(self, shape: Shape) -> ThreadWork:
         thread = isa.block_index() * _THREADS + isa.thread_index()
         index, copy, chunk = unravel(thread, [shape.result_copies, shape.chunks])
-        return Share(index, copy, chunk, thread < shape.threads)
+        return ThreadWork(index, copy, chunk, thread < shape.threads)
 
     def _pixels(self, shape: Shape, strip: Value) -> tuple[Value, list[list[Value]]]:
-        """What is left of the strip's number, and the coordinates of its pixels."""
+        """The outer part of the strip's index, and the coordinates of its pixels."""
         lengths = [axis.pixels for axis in shape.axes[:-1]]
         rest, *outer, last = unravel(strip, [*lengths, shape.strips])
         return rest, [[*outer, last * self.strip + index] for index in range(self.strip)]
@@ -105,11 +94,13 @@ class _Depthwise:
         return self.element.decode(isa.load_chunk(isa.chunk_address(start, offset), valid))
 
 
-def _multiply_add(left: Sequence[Value], right: Sequence[Value], sums: Sequence[Value]) -> Any:
-    return [isa.fma(*operands) for operands in zip(left, right, sums, strict=True)]
+def _multiply_add(left: Sequence[Value], right: Sequence[Value], accum: Sequence[Value]) -> Any:
+    return [isa.fma(*operands) for operands in zip(left, right, accum, strict=True)]
 
 
 class Strip(NamedTuple):
+    """The adjacent result pixels of one thread, and the number of terms in each one's sum."""
+
     image: Value
     phases: Any
     pixels: Any
@@ -119,29 +110,29 @@ class Strip(NamedTuple):
 class DepthwiseWindow(_Depthwise):
     """Forward and dgrad. A tap's weights are loaded once for the whole strip."""
 
-    def source(self) -> Source:
-        share_of, start = staged(self._share), staged(self._start)
-        add_term, store = staged(self._add_term), staged(self._store)
+    def source(self) -> KernelSource:
+        locate, start = traced(self._thread_work), traced(self._start)
+        add_term, store = traced(self._add_term), traced(self._store)
 
         def depthwise(
             source: Value, weights: Value, bias: Value, result: Value, shape: Shape
         ) -> None:
             # source, result: [N, *spatial, copies, G]; weights: [*kernel, copies, G];
             # bias: [copies, G], or null
-            share = share_of(shape)
-            if share.active:
-                strip, term, sums = start(bias, shape, share)
+            work = locate(shape)
+            if work.active:
+                strip, term, accum = start(bias, shape, work)
                 while term < strip.terms:
-                    term, sums = add_term(source, weights, shape, share, strip, term, sums)
-                store(result, shape, share, strip, sums)
+                    term, accum = add_term(source, weights, shape, work, strip, term, accum)
+                store(result, shape, work, strip, accum)
 
-        return Source("depthwise", depthwise, (*[ADDRESS] * 4, numba_type(Shape, self.rank)))
+        return KernelSource("depthwise", depthwise, 4, (Shape,), self.rank)
 
-    def _start(self, bias: Value, shape: Shape, share: Share) -> Any:
-        rest, pixels = self._pixels(shape, share.rest)
+    def _start(self, bias: Value, shape: Shape, work: ThreadWork) -> Any:
+        rest, pixels = self._pixels(shape, work.rest)
         image, phases = window.locate_phase(shape.axes, rest)
         terms = window.tap_count(phases) * shape.source_copies.value
-        first = self._load(bias, share.copy * shape.bias_copy_stride + share.chunk, ~bias.equals(0))
+        first = self._load(bias, work.copy * shape.bias_copy_stride + work.chunk, ~bias.equals(0))
         return Strip(image, phases, pixels, terms), constant(0), [first] * self.strip
 
     def _add_term(
@@ -149,96 +140,97 @@ class DepthwiseWindow(_Depthwise):
         source: Value,
         weights: Value,
         shape: Shape,
-        share: Share,
+        work: ThreadWork,
         strip: Strip,
         term: Value,
-        sums: Any,
+        accum: Any,
     ) -> Any:
         always = constant(True, "b")
         flat_tap, copy = divide(term, shape.source_copies)
         tap = window.unravel_tap(strip.phases, flat_tap)
-        offset = window.weight_offset(shape.axes, strip.phases, tap) + share.chunk
-        factors = self._load(weights, offset + (share.copy + copy) * shape.weights.copy, always)
-        first = strip.image * shape.source.outer + share.chunk
+        offset = window.weight_offset(shape.axes, strip.phases, tap) + work.chunk
+        factors = self._load(weights, offset + (work.copy + copy) * shape.weights.copy, always)
+        first = strip.image * shape.source.outer + work.chunk
         reach = copy * shape.source.copy, tap, always
         places = [
             window.source_chunk(shape.axes, strip.phases, (first, pixel, always), reach)
             for pixel in strip.pixels
         ]
         loaded = [self._load(source, *place) for place in places]
-        return term + 1, [_multiply_add(x, factors, s) for x, s in zip(loaded, sums, strict=True)]
+        return term + 1, [_multiply_add(x, factors, s) for x, s in zip(loaded, accum, strict=True)]
 
-    def _store(self, result: Value, shape: Shape, share: Share, strip: Strip, sums: Any) -> None:
-        first = strip.image * shape.result.outer + share.copy * shape.result.copy + share.chunk
-        for pixel, numbers in zip(strip.pixels, sums, strict=True):
+    def _store(
+        self, result: Value, shape: Shape, work: ThreadWork, strip: Strip, accum: Any
+    ) -> None:
+        first = strip.image * shape.result.outer + work.copy * shape.result.copy + work.chunk
+        for pixel, numbers in zip(strip.pixels, accum, strict=True):
             offset, exists = window.result_chunk(shape.axes, strip.phases, pixel)
             address = isa.chunk_address(result, first + offset)
             isa.store_chunk(address, self.element.encode(numbers), exists)
 
 
 class DepthwiseWgrad(_Depthwise):
-    """A thread sums one tap over one part of the strips. Neighbours share their loads in L1."""
+    """A thread sums one tap over one split of the strips. Neighbours share their loads in L1."""
 
-    def source(self) -> Source:
-        share_of, start = staged(self._share), staged(self._start)
-        add_strip, store = staged(self._add_strip), staged(self._store)
+    def source(self) -> KernelSource:
+        locate, start = traced(self._thread_work), traced(self._start)
+        add_strip, store = traced(self._add_strip), traced(self._store)
 
-        def wgrad(x: Value, out_grad: Value, result: Value, shape: Shape, parts: Parts) -> None:
+        def wgrad(x: Value, out_grad: Value, result: Value, shape: Shape, splits: SplitK) -> None:
             # x: [N, *in_spatial, 1, G]; out_grad: [N, *out_spatial, copies, G];
-            # result: [parts, *kernel, copies, G], unrounded
-            share = share_of(shape)
-            if share.active:
-                part, tap, strip, end, sums = start(shape, parts, share)
+            # result: [splits, *kernel, copies, G], unrounded
+            work = locate(shape)
+            if work.active:
+                split, tap, strip, end, accum = start(shape, splits, work)
                 while strip < end:
-                    strip, sums = add_strip(x, out_grad, shape, share, tap, strip, sums)
-                store(result, shape, share, part, tap, sums)
+                    strip, accum = add_strip(x, out_grad, shape, work, tap, strip, accum)
+                store(result, shape, work, split, tap, accum)
 
-        shapes = numba_type(Shape, self.rank), numba_type(Parts)
-        return Source("depthwise_wgrad", wgrad, (*[ADDRESS] * 3, *shapes))
+        return KernelSource("depthwise_wgrad", wgrad, 3, (Shape, SplitK), self.rank)
 
-    def _start(self, shape: Shape, parts: Parts, share: Share) -> Any:
-        part, flat_tap = divide(share.rest, parts.taps)
+    def _start(self, shape: Shape, splits: SplitK, work: ThreadWork) -> Any:
+        split, flat_tap = divide(work.rest, splits.taps)
         tap = window.unravel_tap(window.only_phase(shape.axes), flat_tap)
-        begin = part * parts.strips_each
-        end = begin + minimum(parts.strips_each, parts.strips - begin)
-        return part, tap, begin, end, self.element.zeros(self.element.per_chunk)
+        begin = split * splits.strips_each
+        end = begin + minimum(splits.strips_each, splits.strips - begin)
+        return split, tap, begin, end, self.element.zeros(self.element.per_chunk)
 
     def _add_strip(
         self,
         x: Value,
         out_grad: Value,
         shape: Shape,
-        share: Share,
+        work: ThreadWork,
         tap: Any,
         strip: Value,
-        sums: Any,
+        accum: Any,
     ) -> Any:
         phases, (image, pixels) = window.only_phase(shape.axes), self._pixels(shape, strip)
-        first = image * shape.result.outer + share.copy * shape.result.copy + share.chunk
+        first = image * shape.result.outer + work.copy * shape.result.copy + work.chunk
         pairs = []
         for pixel in pixels:
             offset, exists = window.result_chunk(shape.axes, phases, pixel)
             start = image * shape.source.outer, pixel, exists
             place, inside = window.source_chunk(
-                shape.axes, phases, start, (share.chunk, tap, constant(True, "b"))
+                shape.axes, phases, start, (work.chunk, tap, constant(True, "b"))
             )
             pairs.append(
                 (self._load(x, place, inside), self._load(out_grad, first + offset, inside))
             )
         for left, right in pairs:
-            sums = _multiply_add(left, right, sums)
-        return strip + 1, sums
+            accum = _multiply_add(left, right, accum)
+        return strip + 1, accum
 
     def _store(
-        self, result: Value, shape: Shape, share: Share, part: Value, tap: Any, sums: Any
+        self, result: Value, shape: Shape, work: ThreadWork, split: Value, tap: Any, accum: Any
     ) -> None:
-        words = self.element.sums.encode(sums)
+        words = self.element.accum.encode(accum)
         offset = window.weight_offset(shape.axes, window.only_phase(shape.axes), tap)
-        offset += part * shape.weights.outer + share.copy * shape.weights.copy
-        offset += share.chunk * (len(words) // 4)
+        offset += split * shape.weights.outer + work.copy * shape.weights.copy
+        offset += work.chunk * (len(words) // 4)
         for index in range(len(words) // 4):
             address = isa.chunk_address(result, offset + index)
-            isa.store_chunk(address, words[4 * index : 4 * index + 4], share.active)
+            isa.store_chunk(address, words[4 * index : 4 * index + 4], work.active)
 
 
 def depthwise_variant(
@@ -250,7 +242,7 @@ def depthwise_variant(
     )
 
 
-def plan_depthwise(gpu: Gpu, strip: int, task: ConvTask) -> Plan:
+def plan_depthwise(gpu: Gpu, strip: int, task: ConvTask) -> LaunchPlan:
     problem = task.problem
     if problem.in_channels != problem.groups:
         each = problem.in_channels // problem.groups
@@ -261,7 +253,7 @@ def plan_depthwise(gpu: Gpu, strip: int, task: ConvTask) -> Plan:
 
     x, y = views.x.moved(-1, -2), views.y.moved(-1, -2)
     weights = views.weights.moved(-1, 0).first().moved(1, -1).moved(0, -1)
-    plan = Plan(gpu)
+    plan = LaunchPlan(gpu)
     if isinstance(variant, DepthwiseWgrad):
         _plan_wgrad(plan, variant, task, chunked(plan, x), chunked(plan, y), weights)
         return plan
@@ -269,35 +261,40 @@ def plan_depthwise(gpu: Gpu, strip: int, task: ConvTask) -> Plan:
     source, result = (y, x) if task.conv_pass == "dgrad" else (x, y)
     source, weights = chunked(plan, source), chunked(plan, weights)
     bias = views.bias and chunked(plan, views.bias.moved(-1, -2))
-    landed = landing(plan, result)
-    shape = _shape(task, strip, source, weights.with_axes(0, 1), landed.first())
+    output = kernel_output(plan, result)
+    shape = _shape(task, strip, source, weights.with_axes(0, 1), output.first())
     phases = math.prod(axis.phases.value for axis in shape.axes)
     threads = problem.batch * phases * _strips_per_image(shape) * shape.threads
     shape = shape._replace(threads=threads, bias_copy_stride=bias.chunk_strides[0] if bias else 0)
-    plan.launch(variant, ceil_div(threads, _THREADS), (source, weights, bias, landed), shape)
-    deliver(plan, landed, result)
+    plan.launch(variant, ceil_div(threads, _THREADS), (source, weights, bias, output), shape)
+    unpack_output(plan, output, result)
     return plan
 
 
 def _plan_wgrad(
-    plan: Plan, variant: DepthwiseWgrad, task: ConvTask, x: View, out_grad: View, weights: View
+    plan: LaunchPlan,
+    variant: DepthwiseWgrad,
+    task: ConvTask,
+    x: View,
+    out_grad: View,
+    weights: View,
 ) -> None:
     *outer, last = task.problem.out_spatial
     strips = task.problem.batch * math.prod(outer) * ceil_div(last, variant.strip)
     padded = (*weights.shape[:-1], x.shape[-1])
     threads_each = math.prod(padded) // chunk_length(task.dtype)
     room = plan.gpu.multiprocessors * _THREADS_TO_FILL // threads_each
-    least = ceil_div(strips * variant.strip, _LONGEST_PART_PIXELS)
-    parts, each = split_sum(weights, strips, max(least, min(room, strips // _MIN_PART_STRIPS)))
-    landed = plan.scratch((parts, *padded), sum_dtype(task.dtype))
-    shape = _shape(task, variant.strip, x, landed, out_grad)._replace(threads=parts * threads_each)
-    cut = Parts(divisor(math.prod(task.problem.kernel)), strips, each)
-    plan.launch(variant, ceil_div(shape.threads, _THREADS), (x, out_grad, landed), shape, cut)
-    deliver(plan, landed, weights)
+    least = ceil_div(strips * variant.strip, _MAX_SPLIT_PIXELS)
+    splits, each = plan_split_k(weights, strips, max(least, min(room, strips // _MIN_SPLIT_STRIPS)))
+    output = plan.scratch((splits, *padded), accum_dtype(task.dtype))
+    shape = _shape(task, variant.strip, x, output, out_grad)._replace(threads=splits * threads_each)
+    cut = SplitK(divisor(math.prod(task.problem.kernel)), strips, each)
+    plan.launch(variant, ceil_div(shape.threads, _THREADS), (x, out_grad, output), shape, cut)
+    unpack_output(plan, output, weights)
 
 
 def _shape(task: ConvTask, strip: int, source: View, weights: View, result: View) -> Shape:
-    """With the threads of one strip. `weights` has a leading axis of parts."""
+    """With the threads of one strip. `weights` has a leading axis of splits."""
     backward = task.conv_pass == "dgrad"
     taps = weights.chunk_strides[1:-1]
     axes = window.plan_axes(task.problem, source, result, taps, backward=backward)

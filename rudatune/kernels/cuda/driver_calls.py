@@ -1,4 +1,4 @@
-"""The driver's answers as Python's: a value or an exception."""
+"""Turns the driver's `(status, value)` pairs into a value or an exception."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Element types: from raw words to the floats that sums are kept in, and back."""
+"""Element types: conversions between raw 32-bit words and the accumulators' floats."""
 
 from __future__ import annotations
 
@@ -7,11 +7,11 @@ from collections.abc import Sequence
 import attrs
 
 from rudatune.kernels.cuda.instructions import CHUNK
-from rudatune.kernels.cuda.staging import Value, constant, ptx, select
+from rudatune.kernels.cuda.tracing import Value, constant, ptx, select
 from rudatune.kernels.tasks import ITEMSIZE, DType
 
 
-def sum_dtype(dtype: DType) -> DType:
+def accum_dtype(dtype: DType) -> DType:
     """What products of `dtype` are summed in."""
     return "float64" if dtype == "float64" else "float32"
 
@@ -22,6 +22,8 @@ def chunk_length(dtype: DType) -> int:
 
 @attrs.frozen
 class Element:
+    """A dtype on one architecture: how kernels load, convert and store it."""
+
     dtype: DType
     arch: int
 
@@ -34,8 +36,8 @@ class Element:
         return chunk_length(self.dtype)
 
     @property
-    def sums(self) -> Element:
-        return Element(sum_dtype(self.dtype), self.arch)
+    def accum(self) -> Element:
+        return Element(accum_dtype(self.dtype), self.arch)
 
     def zeros(self, count: int) -> list[Value]:
         return [constant(0.0, "d" if self.size == 8 else "f")] * count

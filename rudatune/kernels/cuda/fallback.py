@@ -14,12 +14,12 @@ from numba import cuda
 
 from rudatune.kernels.cuda import instructions as isa
 from rudatune.kernels.cuda import window
-from rudatune.kernels.cuda.compiler import Source
+from rudatune.kernels.cuda.compiler import KernelSource
 from rudatune.kernels.cuda.elements import Element
 from rudatune.kernels.cuda.matrices import matrices
-from rudatune.kernels.cuda.parameters import ADDRESS, Int64, ceil_div, numba_type
-from rudatune.kernels.cuda.plans import Gpu, Plan, fit_leading_axes
-from rudatune.kernels.cuda.staging import Value, constant, ptx, staged
+from rudatune.kernels.cuda.parameters import Int64, ceil_div
+from rudatune.kernels.cuda.plans import Gpu, LaunchPlan, fit_leading_axes
+from rudatune.kernels.cuda.tracing import Value, constant, ptx, traced
 from rudatune.kernels.tasks import ConvTask, MatmulTask
 
 _THREADS = 128
@@ -27,8 +27,8 @@ _SPATIAL_AXES = 3
 _BATCH_AXES = 3
 
 
-class Strided(NamedTuple):
-    """An axis that three arrays may share: x, weights and y; or a, b and out. In bytes."""
+class SharedAxis(NamedTuple):
+    """An axis and its byte strides in three arrays: x, weights and y; or a, b and out."""
 
     length: Int64
     first: Int64
@@ -37,6 +37,8 @@ class Strided(NamedTuple):
 
 
 class SpatialAxis(NamedTuple):
+    """One spatial axis of a convolution. The arrays' strides are in bytes."""
+
     in_size: Int64
     out_size: Int64
     kernel: Int64
@@ -50,24 +52,24 @@ class SpatialAxis(NamedTuple):
 
 class ConvShape(NamedTuple):
     results: Int64
-    images: Strided
-    groups: Strided
-    in_channels: Strided  # of one group
-    out_channels: Strided
+    images: SharedAxis
+    groups: SharedAxis
+    in_channels: SharedAxis  # of one group
+    out_channels: SharedAxis
     spatial: tuple[SpatialAxis, ...]
     bias_stride: Int64
 
 
 class MatmulShape(NamedTuple):
     results: Int64
-    batch: tuple[Strided, ...]
-    m: Strided
-    n: Strided
-    k: Strided
+    batch: tuple[SharedAxis, ...]
+    m: SharedAxis
+    n: SharedAxis
+    k: SharedAxis
 
 
-class Access(NamedTuple):
-    """What the kernels are built from. `dot` runs along one axis of two arrays."""
+class Primitives(NamedTuple):
+    """The device functions that depend on the dtype. `dot` runs along one axis of two arrays."""
 
     thread: Any
     load: Any
@@ -77,41 +79,41 @@ class Access(NamedTuple):
 
 @attrs.frozen
 class Fallback:
+    """The reference kernel of one operation and dtype."""
+
     operation: str  # a convolution pass, or matmul
     element: Element
     threads = _THREADS
     shared_bytes = 0
 
-    @property
-    def arch(self) -> int:
-        return self.element.arch
-
-    def source(self) -> Source:
-        kernel = _KERNELS[self.operation](_access(self.element))
+    def source(self) -> KernelSource:
+        kernel = _KERNELS[self.operation](_primitives(self.element))
+        name = f"{self.operation}_fallback"
         if self.operation == "matmul":
-            signature = (*[ADDRESS] * 3, numba_type(MatmulShape, _BATCH_AXES))
-        else:
-            signature = (*[ADDRESS] * 4, numba_type(ConvShape, _SPATIAL_AXES))
-        return Source(f"{self.operation}_fallback", kernel, signature)
+            return KernelSource(name, kernel, 3, (MatmulShape,), _BATCH_AXES)
+        return KernelSource(name, kernel, 4, (ConvShape,), _SPATIAL_AXES)
 
 
 def _device_function(function: Callable[..., Any]) -> Any:
     return cuda.jit(device=True, forceinline=True)(function)
 
 
-def _access(element: Element) -> Access:
-    @staged
+_inside = _device_function(lambda axis, position: 0 <= position < axis.in_size)
+
+
+def _primitives(element: Element) -> Primitives:
+    @traced
     def thread() -> Value:
         return isa.block_index().wide() * _THREADS + isa.thread_index().wide()
 
-    @staged
+    @traced
     def load(address: Value) -> Value:
         number = element.load(address, constant(True, "b"))
         return (
             number if element.size == 8 else ptx("cvt.f64.f32 $0, $1;", "d", number, pure=True)[0]
         )
 
-    @staged
+    @traced
     def store(address: Value, number: Value) -> None:
         if element.size < 8:
             (number,) = ptx("cvt.rn.f32.f64 $0, $1;", "f", number, pure=True)
@@ -124,11 +126,11 @@ def _access(element: Element) -> Access:
             total += load(left + index * left_stride) * load(right + index * right_stride)
         return total
 
-    return Access(thread, load, dot, store)
+    return Primitives(thread, load, dot, store)
 
 
-def _forward(access: Access) -> Callable[..., None]:
-    thread, load, dot, store = access
+def _forward(primitives: Primitives) -> Callable[..., None]:
+    thread, load, dot, store = primitives
 
     def forward(x: int, weights: int, bias: int, y: int, shape: ConvShape) -> None:
         # x: [N, D, H, W, G, C_in]; weights: [G, C_out, kD, kH, kW, C_in]; y: [N, D, H, W, G, C_out]
@@ -152,11 +154,7 @@ def _forward(access: Access) -> Callable[..., None]:
                 h = out_h * height.stride + tap_h * height.dilation - height.padding
                 for tap_w in range(width.kernel):
                     w = out_w * width.stride + tap_w * width.dilation - width.padding
-                    if (
-                        0 <= d < depth.in_size
-                        and 0 <= h < height.in_size
-                        and 0 <= w < width.in_size
-                    ):
+                    if _inside(depth, d) and _inside(height, h) and _inside(width, w):
                         pixel = x + d * depth.x_stride + h * height.x_stride + w * width.x_stride
                         tap = weights + tap_d * depth.weight_stride
                         tap += tap_h * height.weight_stride + tap_w * width.weight_stride
@@ -168,8 +166,8 @@ def _forward(access: Access) -> Callable[..., None]:
     return forward
 
 
-def _dgrad(access: Access) -> Callable[..., None]:
-    thread, _, dot, store = access
+def _dgrad(primitives: Primitives) -> Callable[..., None]:
+    thread, _, dot, store = primitives
 
     @_device_function
     def reached_from(axis: SpatialAxis, position: int, tap: int) -> Any:
@@ -209,8 +207,8 @@ def _dgrad(access: Access) -> Callable[..., None]:
     return dgrad
 
 
-def _wgrad(access: Access) -> Callable[..., None]:
-    thread, _, dot, store = access
+def _wgrad(primitives: Primitives) -> Callable[..., None]:
+    thread, _, dot, store = primitives
 
     def wgrad(x: int, weights: int, bias: int, y: int, shape: ConvShape) -> None:
         # As in forward, but the weights are written: they and y are gradients.
@@ -232,11 +230,7 @@ def _wgrad(access: Access) -> Callable[..., None]:
                 h = out_h * height.stride + tap_h * height.dilation - height.padding
                 for out_w in range(width.out_size):
                     w = out_w * width.stride + tap_w * width.dilation - width.padding
-                    if (
-                        0 <= d < depth.in_size
-                        and 0 <= h < height.in_size
-                        and 0 <= w < width.in_size
-                    ):
+                    if _inside(depth, d) and _inside(height, h) and _inside(width, w):
                         pixel = x + d * depth.x_stride + h * height.x_stride + w * width.x_stride
                         grad = y + out_d * depth.y_stride
                         grad += out_h * height.y_stride + out_w * width.y_stride
@@ -248,8 +242,8 @@ def _wgrad(access: Access) -> Callable[..., None]:
     return wgrad
 
 
-def _matmul(access: Access) -> Callable[..., None]:
-    thread, _, dot, store = access
+def _matmul(primitives: Primitives) -> Callable[..., None]:
+    thread, _, dot, store = primitives
 
     def matmul(a: int, b: int, out: int, shape: MatmulShape) -> None:
         # a: [*batch, m, k]; b: [*batch, k, n]; out: [*batch, m, n]
@@ -269,7 +263,7 @@ def _matmul(access: Access) -> Callable[..., None]:
 _KERNELS = {"forward": _forward, "dgrad": _dgrad, "wgrad": _wgrad, "matmul": _matmul}
 
 
-def plan_conv_fallback(gpu: Gpu, task: ConvTask) -> Plan:
+def plan_conv_fallback(gpu: Gpu, task: ConvTask) -> LaunchPlan:
     x, weights, y, bias = window.operands(task, _SPATIAL_AXES)
     spatial = tuple(
         SpatialAxis(
@@ -282,28 +276,28 @@ def plan_conv_fallback(gpu: Gpu, task: ConvTask) -> Plan:
     )
     shape = ConvShape(
         results=math.prod(task.out.shape),
-        images=Strided(x.shape[0], x.strides[0], 0, y.strides[0]),
-        groups=Strided(x.shape[-2], x.strides[-2], weights.strides[0], y.strides[-2]),
-        in_channels=Strided(x.shape[-1], x.strides[-1], weights.strides[-1], 0),
-        out_channels=Strided(y.shape[-1], 0, weights.strides[1], y.strides[-1]),
+        images=SharedAxis(x.shape[0], x.strides[0], 0, y.strides[0]),
+        groups=SharedAxis(x.shape[-2], x.strides[-2], weights.strides[0], y.strides[-2]),
+        in_channels=SharedAxis(x.shape[-1], x.strides[-1], weights.strides[-1], 0),
+        out_channels=SharedAxis(y.shape[-1], 0, weights.strides[1], y.strides[-1]),
         spatial=spatial,
         bias_stride=task.bias.strides[0] if task.bias else 0,
     )
-    plan, variant = Plan(gpu), Fallback(task.conv_pass, Element(task.dtype, gpu.arch))
+    plan, variant = LaunchPlan(gpu), Fallback(task.conv_pass, Element(task.dtype, gpu.arch))
     plan.launch(variant, ceil_div(shape.results, _THREADS), (x, weights, bias, y), shape)
     return plan
 
 
-def plan_matmul_fallback(gpu: Gpu, task: MatmulTask) -> Plan:
-    plan, variant = Plan(gpu), Fallback("matmul", Element(task.dtype, gpu.arch))
+def plan_matmul_fallback(gpu: Gpu, task: MatmulTask) -> LaunchPlan:
+    plan, variant = LaunchPlan(gpu), Fallback("matmul", Element(task.dtype, gpu.arch))
     for a, b, out in fit_leading_axes(matrices(task), 2, _BATCH_AXES):
         axes = zip(out.shape, a.strides, b.strides, out.strides, strict=True)
         shape = MatmulShape(
             results=math.prod(out.shape),
-            batch=tuple(Strided(*axis) for axis in axes)[:_BATCH_AXES],
-            m=Strided(task.m, a.strides[-2], 0, out.strides[-2]),
-            n=Strided(task.n, 0, b.strides[-2], out.strides[-1]),
-            k=Strided(task.k, a.strides[-1], b.strides[-1], 0),
+            batch=tuple(SharedAxis(*axis) for axis in axes)[:_BATCH_AXES],
+            m=SharedAxis(task.m, a.strides[-2], 0, out.strides[-2]),
+            n=SharedAxis(task.n, 0, b.strides[-2], out.strides[-1]),
+            k=SharedAxis(task.k, a.strides[-1], b.strides[-1], 0),
         )
         plan.launch(variant, ceil_div(shape.results, _THREADS), (a, b, out), shape)
     return plan

@@ -1,4 +1,4 @@
-"""The PTX instructions that the kernels use, for staged functions.
+"""The PTX instructions that the kernels use, for traced functions.
 
 Memory moves in chunks of 16 bytes, held as four 32-bit words whatever the element type.
 """
@@ -8,13 +8,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from rudatune.kernels.cuda.staging import Value, call_nvvm, constant, ptx
+from rudatune.kernels.cuda.tracing import Value, call_nvvm, constant, ptx
 
 CHUNK = 16
 WARP = 32
 
-# A try lasts from some tens of cycles to the hardware's own time limit. A copy that has not come
-# after this many never will, and the kernel traps.
+# One `try_wait` lasts from tens of cycles up to the hardware's time limit. After this many the
+# kernel traps, so that a lost copy is an error and not a hang.
 _BARRIER_TRIES = 1 << 26
 
 
@@ -34,7 +34,7 @@ def block_index() -> Value:
 
 
 def chunk_address(start: Value, chunks: Value) -> Value:
-    """`start + 16 * chunks`. Spelled out, or the optimizer widens the sums inside `chunks`."""
+    """`start + 16 * chunks`. In PTX, or LLVM would do the arithmetic of `chunks` in 64 bits."""
     return ptx(f"mad.wide.s32 $0, $1, {CHUNK}, $2;", "l", chunks, start, pure=True)[0]
 
 
@@ -77,8 +77,8 @@ def sync_block() -> None:
     ptx("bar.sync 0;")
 
 
-def swap_with_lane(word: Value, lane_mask: int) -> Value:
-    """`word` as the lane `lane ^ lane_mask` has it."""
+def shuffle_xor(word: Value, lane_mask: int) -> Value:
+    """The `word` of the lane `lane ^ lane_mask`."""
     return ptx(f"shfl.sync.bfly.b32 $0, $1, {lane_mask}, 31, 0xffffffff;", "r", word)[0]
 
 
@@ -87,34 +87,34 @@ def fma(left: Value, right: Value, total: Value) -> Value:
     return ptx(f"fma.rn.{precision} $0, $1, $2, $3;", total.kind, left, right, total, pure=True)[0]
 
 
-def copy_async(target: Shared, source: Value, valid: Value) -> None:
+def cp_async(target: Shared, source: Value, valid: Value) -> None:
     """Starts copying a chunk; writes zeros, and reads nothing, unless `valid`."""
     copy = f"cp.async.cg.shared.global.L2::128B [$0+{target.offset}], [$1], {CHUNK}, $2;"
     ptx(copy, "", target.base, source, ~valid)
 
 
-def commit_copies() -> None:
+def cp_async_commit() -> None:
     ptx("cp.async.commit_group;")
 
 
-def await_copies(still_pending: int) -> None:
+def cp_async_wait(still_pending: int) -> None:
     ptx(f"cp.async.wait_group {still_pending};")
 
 
-def init_barrier(barrier: Value) -> None:
+def mbarrier_init(barrier: Value) -> None:
     ptx("mbarrier.init.shared::cta.b64 [$0], 1;", "", barrier)
 
 
-def fence_for_tma() -> None:
+def fence_proxy_async() -> None:
     """Orders the shared-memory accesses so far before those of later TMA copies."""
     ptx("fence.proxy.async.shared::cta;")
 
 
-def expect_bytes(barrier: Value, count: int) -> None:
+def mbarrier_expect_bytes(barrier: Value, count: int) -> None:
     ptx("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", "", barrier, constant(count))
 
 
-def await_barrier(barrier: Value, parity: Value) -> None:
+def mbarrier_wait(barrier: Value, parity: Value) -> None:
     text = (
         "{ .reg .pred done, again; .reg .u32 tries; mov.u32 tries, 0;\n"
         "RETRY:\n"
@@ -129,7 +129,7 @@ def await_barrier(barrier: Value, parity: Value) -> None:
     ptx(text, "", barrier, parity)
 
 
-def copy_box(
+def tma_load(
     target: Value,
     tensor_map: Value,
     barrier: Value,
@@ -150,7 +150,7 @@ def copy_box(
     ptx(f"{{ {narrow}{copy} }}", "", target, tensor_map, barrier, *corner, *tap)
 
 
-def load_matrices(address: Shared, *, transposed: bool) -> list[Value]:
+def ldmatrix(address: Shared, *, transposed: bool) -> list[Value]:
     """Four 8x8 matrices of 16-bit elements. Lane `8 * i + j` points at row j of matrix i."""
     form = "x4.trans" if transposed else "x4"
     text = (
@@ -163,23 +163,23 @@ def round_to_tf32(word: Value) -> Value:
     return ptx("cvt.rna.tf32.f32 $0, $1;", "r", word.bits_as("f"), pure=True)[0]
 
 
-def multiply_matrices(
-    instruction: str, a: Sequence[Value], b: Sequence[Value], sums: Sequence[Value]
+def mma(
+    instruction: str, a: Sequence[Value], b: Sequence[Value], accum: Sequence[Value]
 ) -> list[Value]:
-    """`a @ b + sums` across the warp, by an `mma` or `wmma.mma` instruction."""
+    """`a @ b + accum` across the warp, by an `mma` or `wmma.mma` instruction."""
     groups, first = [], 0
-    for registers in (sums, a, b, sums):
+    for registers in (accum, a, b, accum):
         groups.append(_registers(first, len(registers)))
         first += len(registers)
-    return ptx(f"{instruction} {', '.join(groups)};", "f" * len(sums), *a, *b, *sums)
+    return ptx(f"{instruction} {', '.join(groups)};", "f" * len(accum), *a, *b, *accum)
 
 
-def load_fragment(instruction: str, address: Shared, pitch: int, words: int) -> list[Value]:
+def wmma_load(instruction: str, address: Shared, pitch: int, words: int) -> list[Value]:
     """A `wmma.load` of lines that are `pitch` elements apart."""
     text = f"{instruction} {_registers(0, words)}, [${words}+{address.offset}], ${words + 1};"
     return ptx(text, "r" * words, address.base, constant(pitch))
 
 
-def store_fragment(instruction: str, address: Shared, pitch: int, sums: Sequence[Value]) -> None:
-    text = f"{instruction} [$0+{address.offset}], {_registers(2, len(sums))}, $1;"
-    ptx(text, "", address.base, constant(pitch), *sums)
+def wmma_store(instruction: str, address: Shared, pitch: int, accum: Sequence[Value]) -> None:
+    text = f"{instruction} [$0+{address.offset}], {_registers(2, len(accum))}, $1;"
+    ptx(text, "", address.base, constant(pitch), *accum)

@@ -15,7 +15,7 @@ from cuda.core import LaunchConfig, ObjectCode, Stream, launch
 
 from rudatune.kernels.cuda.compiler import Variant, cached_cubin
 from rudatune.kernels.cuda.driver_calls import checked
-from rudatune.kernels.cuda.plans import Buffer, Gpu, Launch, Plan
+from rudatune.kernels.cuda.plans import Buffer, Gpu, Launch, LaunchPlan
 from rudatune.kernels.cuda.tensor_maps import encoder
 
 _KEPT_WORKSPACE_BYTES = 2**28  # by the pool between calls; the rest goes back to the system
@@ -25,30 +25,30 @@ Run = Callable[[Sequence[int], int], None]
 
 
 class Launcher:
-    """A device's loaded kernels. They are as many as the variants, whatever the shapes."""
+    """Loads and launches kernels on one device. Each variant is loaded once, for all shapes."""
 
     def __init__(self, index: int) -> None:
         checked(driver.cuInit(0))
         self._device = checked(driver.cuDeviceGet(index))
         self._context = checked(driver.cuDevicePrimaryCtxRetain(self._device))
         self._kernels: dict[Variant, Any] = {}
-        major, minor = (self._ask(f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
+        capability = "COMPUTE_CAPABILITY"
         self.gpu = Gpu(
-            arch=10 * major + minor,
-            multiprocessors=self._ask("MULTIPROCESSOR_COUNT"),
-            shared_bytes=self._ask("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+            arch=10 * self._query(f"{capability}_MAJOR") + self._query(f"{capability}_MINOR"),
+            multiprocessors=self._query("MULTIPROCESSOR_COUNT"),
+            shared_bytes=self._query("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
         )
 
-    def load(self, plan: Plan, cubin_folder: Path) -> Run:
+    def load(self, plan: LaunchPlan, cubin_folder: Path) -> Run:
         """Compiles and loads all that `plan` needs, so that a failure comes before any write.
 
-        Where the device `has_pool`, a run that is given no workspace borrows one.
+        Where the device `has_pool`, a run that is given no workspace allocates it from the pool.
         """
         context, context_handle = self._context, int(self._context)
-        with self._setting_up():
+        with self._outside_capture():
             steps = [self._step(one, cubin_folder) for one in plan.launches]
         if plan.workspace_bytes and self.has_pool:
-            steps = [_borrowing_workspace(steps, self._pool, plan.workspace_bytes)]
+            steps = [_with_pool_workspace(steps, self._pool, plan.workspace_bytes)]
 
         def run(addresses: Sequence[int], stream: int) -> None:
             # The default stream is that of the current context, which may be another device's.
@@ -70,12 +70,12 @@ class Launcher:
 
     @functools.cached_property
     def _pool(self) -> Any:
-        """Memory that is taken and given back in a stream's order, also inside a graph."""
+        """A stream-ordered memory pool, usable in a graph capture too; None if unsupported."""
         properties = driver.CUmemPoolProps()
         properties.allocType = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
         properties.location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
         properties.location.id = int(self._device)
-        with self._setting_up():
+        with self._outside_capture():
             unsupported, pool = driver.cuMemPoolCreate(properties)
             if unsupported:
                 return None
@@ -85,8 +85,8 @@ class Launcher:
         return pool
 
     @contextlib.contextmanager
-    def _setting_up(self) -> Iterator[None]:
-        """For calls that enqueue nothing, and so need not spoil a graph that is being captured."""
+    def _outside_capture(self) -> Iterator[None]:
+        """For driver calls that enqueue nothing: relaxed mode keeps a graph capture valid."""
         relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         with contextlib.ExitStack() as undo:
             checked(driver.cuCtxPushCurrent(self._context))
@@ -95,7 +95,7 @@ class Launcher:
             undo.callback(driver.cuThreadExchangeStreamCaptureMode, mode)
             yield
 
-    def _ask(self, name: str) -> int:
+    def _query(self, name: str) -> int:
         attribute = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         return int(checked(driver.cuDeviceGetAttribute(attribute, self._device)))
 
@@ -123,15 +123,12 @@ class Launcher:
         kernel = ObjectCode.from_cubin(cubin.image).get_kernel(cubin.entry)
         if variant.shared_bytes:  # the default limit is 48 KiB, less what the assembler sets aside
             limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            checked(
-                driver.cuKernelSetAttribute(
-                    limit, variant.shared_bytes, kernel.handle, self._device
-                )
-            )
+            size = variant.shared_bytes
+            checked(driver.cuKernelSetAttribute(limit, size, kernel.handle, self._device))
         return kernel
 
 
-def _borrowing_workspace(steps: Sequence[Run], pool: Any, size: int) -> Run:
+def _with_pool_workspace(steps: Sequence[Run], pool: Any, size: int) -> Run:
     def run(addresses: Sequence[int], stream: int) -> None:
         borrowed = None
         if len(addresses) == Buffer.WORKSPACE:
@@ -148,13 +145,13 @@ def _borrowing_workspace(steps: Sequence[Run], pool: Any, size: int) -> Run:
 
 
 def _step_with_tensor_maps(planned: Launch, kernel: Any) -> Run:
-    """cuda.core passes by value only tensor maps of its own, and has no public im2col ones.
+    """Launches through the driver, with a table of the parameters' addresses.
 
-    So this hands the driver what it takes: the address of each parameter.
+    cuda.core passes only its own tensor maps by value, and has no public im2col ones.
     """
     encoders = [(encoder(each), each.view.buffer) for each in planned.tensor_maps]
     scalars = (ctypes.c_int64 * len(planned.scalars))(*map(int, planned.scalars))
-    scalar_places = _places(scalars)
+    scalar_addresses = _addresses(scalars)
     function, variant = driver.CUfunction(int(kernel.handle)), planned.variant
     geometry = planned.blocks, 1, 1, variant.threads, 1, 1, variant.shared_bytes
     pointers_type = ctypes.c_uint64 * len(planned.pointers)
@@ -167,14 +164,14 @@ def _step_with_tensor_maps(planned: Launch, kernel: Any) -> Run:
         )
         first = ctypes.addressof(pointers)
         places = [each.getPtr() for each in maps], range(first, first + 8 * len(pointers), 8)
-        table = bytearray(head.pack(*places[0], *places[1]) + scalar_places)
+        table = bytearray(head.pack(*places[0], *places[1]) + scalar_addresses)
         table_address = ctypes.addressof(ctypes.c_char.from_buffer(table))
         checked(driver.cuLaunchKernel(function, *geometry, stream, table_address, 0))
 
     return step
 
 
-def _places(words: ctypes.Array[ctypes.c_int64]) -> bytes:
+def _addresses(words: ctypes.Array[ctypes.c_int64]) -> bytes:
     """The address of each word. A 32-bit parameter is the start of one: hosts are little-endian."""
     first = ctypes.addressof(words)
     return struct.pack(f"{len(words)}P", *range(first, first + 8 * len(words), 8))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import typing
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, NamedTuple
@@ -10,11 +11,10 @@ import numpy as np
 from numba.cuda import types
 
 from rudatune.errors import Unsupported
-from rudatune.kernels.cuda.staging import Value, ptx
+from rudatune.kernels.cuda.tracing import Value, ptx
 
 Int32 = Annotated[Any, "int32"]
 Int64 = Annotated[Any, "int64"]
-ADDRESS = types.int64
 
 
 class Divisor(NamedTuple):
@@ -82,15 +82,10 @@ def flatten(value: Any, annotation: Any = None) -> Iterator[np.int32 | np.int64]
         for member in value:
             yield from flatten(member, typing.get_args(annotation)[0])
     else:
-        for member, field in zip(value, _fields(type(value)), strict=True):
+        for member, field in zip(value, _fields(value.__class__), strict=True):
             yield from flatten(member, field)
 
 
-_FIELDS: dict[type, list[Any]] = {}
-
-
-def _fields(named_tuple: type) -> list[Any]:
-    if named_tuple not in _FIELDS:
-        hints = typing.get_type_hints(named_tuple, include_extras=True)
-        _FIELDS[named_tuple] = list(hints.values())
-    return _FIELDS[named_tuple]
+@functools.cache
+def _fields(named_tuple: Any) -> list[Any]:
+    return list(typing.get_type_hints(named_tuple, include_extras=True).values())

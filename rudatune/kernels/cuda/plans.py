@@ -1,4 +1,4 @@
-"""A plan: the launches that answer one task. Making one needs neither a driver nor addresses."""
+"""The kernel launches that compute one task. Planning needs neither a driver nor addresses."""
 
 from __future__ import annotations
 
@@ -127,6 +127,8 @@ class TensorMap(NamedTuple):
 
 
 class Launch(NamedTuple):
+    """One kernel launch, with buffers and offsets in place of addresses."""
+
     variant: Variant
     blocks: int
     tensor_maps: tuple[TensorMap, ...]  # the kernel's parameters, in this order
@@ -135,7 +137,9 @@ class Launch(NamedTuple):
 
 
 @attrs.define
-class Plan:
+class LaunchPlan:
+    """The launches that compute a task, in order, and the workspace that they share."""
+
     gpu: Gpu
     launches: list[Launch] = attrs.Factory(list)
     workspace_bytes: int = 0
@@ -159,7 +163,7 @@ class Plan:
         operands: Sequence[TensorMap | View | None],
         *parameters: tuple[Any, ...],
     ) -> None:
-        """Appends a launch. An operand of None is the bias of a task that has none."""
+        """Appends a launch. An operand of None is the null bias of a task without one."""
         if blocks >= 2**31:
             raise Unsupported(f"it needs {blocks} blocks, and a grid holds under 2**31")
         maps = tuple(operand for operand in operands if isinstance(operand, TensorMap))

@@ -8,31 +8,24 @@ from typing import Any, NamedTuple
 import attrs
 
 from rudatune.kernels.cuda import instructions as isa
-from rudatune.kernels.cuda.compiler import Source, Variant
-from rudatune.kernels.cuda.elements import Element, chunk_length, sum_dtype
-from rudatune.kernels.cuda.parameters import (
-    ADDRESS,
-    Divisor,
-    Int32,
-    ceil_div,
-    divisor,
-    numba_type,
-    round_up,
-    unravel,
-)
-from rudatune.kernels.cuda.plans import Plan, View, fit_leading_axes, require_32_bit_indices
-from rudatune.kernels.cuda.staging import Value, constant, staged
+from rudatune.kernels.cuda.compiler import KernelSource, Variant
+from rudatune.kernels.cuda.elements import Element, accum_dtype, chunk_length
+from rudatune.kernels.cuda.parameters import Divisor, Int32, ceil_div, divisor, round_up, unravel
+from rudatune.kernels.cuda.plans import LaunchPlan, View, fit_leading_axes, require_32_bit_indices
+from rudatune.kernels.cuda.tracing import Value, constant, traced
 from rudatune.kernels.tasks import ITEMSIZE
 
 _RANK = 6
 _THREADS = 256
-_PARTS_AT_ONCE = 8  # loads that a thread has in flight
-_FAN_IN = 64  # more parts than this are summed in two rounds
-_MAX_PARTS = _FAN_IN**2
-_MAX_PARTS_BYTES = 2**28
+_SPLITS_AT_ONCE = 8  # loads that a thread has in flight
+_FAN_IN = 64  # more splits than this are summed in two rounds
+_MAX_SPLITS = _FAN_IN**2
+_MAX_SPLITS_BYTES = 2**28
 
 
 class CopyAxis(NamedTuple):
+    """One axis of a copy's index space."""
+
     length: Divisor
     source_stride: Int32  # in elements
     target_stride: Int32
@@ -40,9 +33,11 @@ class CopyAxis(NamedTuple):
 
 
 class Copy(NamedTuple):
+    """The parameters of `Pack` and `Unpack`."""
+
     axes: tuple[CopyAxis, ...]
     items: Int32  # one per thread
-    # Each item gathers several source elements: a chunk of a line, or the parts of a sum.
+    # Each item gathers several source elements: a chunk of a line, or the splits of a sum.
     gather_length: Int32
     gather_stride: Int32
 
@@ -67,14 +62,10 @@ class Pack:
     threads = _THREADS
     shared_bytes = 0
 
-    @property
-    def arch(self) -> int:
-        return self.element.arch
-
-    def source(self) -> Source:
+    def source(self) -> KernelSource:
         element = self.element
 
-        @staged
+        @traced
         def copy_chunk(source: Value, target: Value, copy: Copy) -> None:
             first, chunk, place, active = _locate(copy)
             words = []
@@ -90,59 +81,55 @@ class Pack:
         def pack(source: Any, target: Any, copy: Copy) -> None:
             copy_chunk(source, target, copy)
 
-        return Source("pack", pack, (ADDRESS, ADDRESS, numba_type(Copy, _RANK)))
+        return KernelSource("pack", pack, 2, (Copy,), _RANK)
 
 
 @attrs.frozen
 class Unpack:
-    """Each thread adds up the parts of one element, always in the same order, and stores it."""
+    """Each thread sums the splits of one element, in a fixed order, and stores it in any layout."""
 
-    parts: Element
-    result: Element
+    splits: Element
+    element: Element
     threads = _THREADS
     shared_bytes = 0
 
-    @property
-    def arch(self) -> int:
-        return self.result.arch
+    def source(self) -> KernelSource:
+        splits, result = self.splits, self.element
+        locate = traced(_locate)
+        start = traced(lambda: (constant(0), splits.zeros(1)[0]))
 
-    def source(self) -> Source:
-        parts, result = self.parts, self.result
-        locate = staged(_locate)
-        start = staged(lambda: (constant(0), parts.zeros(1)[0]))
-
-        @staged
-        def add_parts(source: Value, copy: Copy, first: Value, part: Value, total: Value) -> Any:
+        @traced
+        def add_splits(source: Value, copy: Copy, first: Value, split: Value, total: Value) -> Any:
             loaded = [
-                parts.load(
-                    source + (first + (part + index) * copy.gather_stride).wide() * parts.size,
-                    part + index < copy.gather_length,
+                splits.load(
+                    source + (first + (split + index) * copy.gather_stride).wide() * splits.size,
+                    split + index < copy.gather_length,
                 )
-                for index in range(_PARTS_AT_ONCE if parts == parts.sums else 1)
+                for index in range(_SPLITS_AT_ONCE if splits == splits.accum else 1)
             ]
-            return part + len(loaded), sum(loaded, total)
+            return split + len(loaded), sum(loaded, total)
 
-        @staged
+        @traced
         def store(target: Value, place: Value, total: Value) -> None:
             result.store(target + place.wide() * result.size, total, constant(True, "b"))
 
         def unpack(source: Any, target: Any, copy: Copy) -> None:
             first, place, _, active = locate(copy)
             if active:
-                part, total = start()
-                while part < copy.gather_length:
-                    part, total = add_parts(source, copy, first, part, total)
+                split, total = start()
+                while split < copy.gather_length:
+                    split, total = add_splits(source, copy, first, split, total)
                 store(target, place, total)
 
-        return Source("unpack", unpack, (ADDRESS, ADDRESS, numba_type(Copy, _RANK)))
+        return KernelSource("unpack", unpack, 2, (Copy,), _RANK)
 
 
-def chunked(plan: Plan, view: View, *, dense: bool = False) -> View:
+def chunked(plan: LaunchPlan, view: View, *, dense: bool = False) -> View:
     """`view` if a fast kernel can read it; else a copy, with lines padded to whole chunks."""
     if view.is_chunked and (view.is_dense or not dense):
         return view
     width, line = chunk_length(view.dtype), view.shape[-1]
-    # A broadcast axis is copied once, unless the kernel needs it spelled out.
+    # A broadcast axis is copied once, unless the kernel needs a dense array.
     kept = [
         length if stride or dense else 1
         for length, stride in zip(view.shape[:-1], view.strides[:-1], strict=True)
@@ -155,59 +142,60 @@ def chunked(plan: Plan, view: View, *, dense: bool = False) -> View:
         *axes, along = _copy_axes(source, target)
         chunks = divisor(ceil_div(line, width))
         axes.append(CopyAxis(chunks, along.source_stride * width, width, width))
-        # Neighbouring threads take neighbouring source elements, so that a transpose reads well.
+        # Adjacent threads take adjacent source elements, so that a transpose's reads coalesce.
         axes.sort(key=lambda axis: _outermost_first(axis, axis.source_stride))
         _launch(plan, variant, source, target, axes, line, along.source_stride)
     return packed.reshaped((*view.shape[:-1], packed.shape[-1]), packed.strides)
 
 
-def landing(plan: Plan, out: View, parts: int = 1, *, dense: bool = False) -> View:
-    """Where a fast kernel is to write `out`: a view `[parts, *out.shape]` of padded lines.
+def kernel_output(plan: LaunchPlan, out: View, splits: int = 1, *, dense: bool = False) -> View:
+    """The view `[splits, *out.shape]`, with padded lines, that a fast kernel writes.
 
-    That is `out` itself if it can be. Several parts are kept unrounded. Follow with `deliver`.
+    It is `out` itself if possible, and else workspace, of the accumulators' dtype for split-K.
+    Call `unpack_output` after the kernel's launch.
     """
-    if parts == 1 and out.is_chunked and (out.is_dense or not dense):
+    if splits == 1 and out.is_chunked and (out.is_dense or not dense):
         return out.with_axes(0, 1)
-    shape = (parts, *out.shape[:-1], round_up(out.shape[-1], chunk_length(out.dtype)))
-    landed = plan.scratch(shape, sum_dtype(out.dtype) if parts > 1 else out.dtype)
-    require_32_bit_indices(landed)
-    return landed
+    shape = (splits, *out.shape[:-1], round_up(out.shape[-1], chunk_length(out.dtype)))
+    output = plan.scratch(shape, accum_dtype(out.dtype) if splits > 1 else out.dtype)
+    require_32_bit_indices(output)
+    return output
 
 
-def deliver(plan: Plan, landed: View, out: View) -> None:
-    """Sums the parts that a kernel left in `landed` into `out`, unless it wrote there."""
-    if landed.buffer == out.buffer:
+def unpack_output(plan: LaunchPlan, output: View, out: View) -> None:
+    """Reduces or copies a `kernel_output` into `out`, unless it is `out` already."""
+    if output.buffer == out.buffer:
         return
-    landed = landed.reshaped((landed.shape[0], *out.shape), landed.strides)
-    if landed.shape[0] > _FAN_IN:
-        rounds = landed.split(0, math.gcd(landed.shape[0], _FAN_IN))
-        landed = plan.scratch(rounds.shape[1:], landed.dtype)
-        _sum_parts(plan, rounds, landed)
-    _sum_parts(plan, landed, out)
+    output = output.reshaped((output.shape[0], *out.shape), output.strides)
+    if output.shape[0] > _FAN_IN:
+        rounds = output.split(0, math.gcd(output.shape[0], _FAN_IN))
+        output = plan.scratch(rounds.shape[1:], output.dtype)
+        _reduce(plan, rounds, output)
+    _reduce(plan, output, out)
 
 
-def split_sum(out: View, steps: int, wanted: int) -> tuple[int, int]:
-    """Cuts a sum of `steps` into about `wanted` parts: how many, and the steps in each.
+def plan_split_k(out: View, steps: int, wanted: int) -> tuple[int, int]:
+    """Cuts a sum of `steps` into about `wanted` splits. Returns their count and the steps of each.
 
-    The last parts may be empty.
+    The last splits may be empty.
     """
     line = round_up(out.shape[-1], chunk_length(out.dtype))
-    part_bytes = math.prod(out.shape[:-1]) * line * ITEMSIZE[sum_dtype(out.dtype)]
-    parts = max(1, min(wanted, steps, _MAX_PARTS, _MAX_PARTS_BYTES // part_bytes))
-    if parts > _FAN_IN:  # two rounds need a count with a large factor
-        parts -= parts % (8 if parts < 8 * _FAN_IN else _FAN_IN)
-        return parts, ceil_div(steps, parts)
-    each = ceil_div(steps, parts)
+    split_bytes = math.prod(out.shape[:-1]) * line * ITEMSIZE[accum_dtype(out.dtype)]
+    splits = max(1, min(wanted, steps, _MAX_SPLITS, _MAX_SPLITS_BYTES // split_bytes))
+    if splits > _FAN_IN:  # two rounds need a count with a large factor
+        splits -= splits % (8 if splits < 8 * _FAN_IN else _FAN_IN)
+        return splits, ceil_div(steps, splits)
+    each = ceil_div(steps, splits)
     return ceil_div(steps, each), each
 
 
-def _sum_parts(plan: Plan, parts: View, out: View) -> None:
-    variant = Unpack(Element(parts.dtype, plan.gpu.arch), Element(out.dtype, plan.gpu.arch))
-    for source, target in fit_leading_axes([parts.first(), out], 0, _RANK):
+def _reduce(plan: LaunchPlan, splits: View, out: View) -> None:
+    variant = Unpack(Element(splits.dtype, plan.gpu.arch), Element(out.dtype, plan.gpu.arch))
+    for source, target in fit_leading_axes([splits.first(), out], 0, _RANK):
         axes = _copy_axes(source, target)
         axes.sort(key=lambda axis: _outermost_first(axis, axis.target_stride))
-        stride = parts.strides[0] // parts.itemsize
-        _launch(plan, variant, source, target, axes, parts.shape[0], stride)
+        stride = splits.strides[0] // splits.itemsize
+        _launch(plan, variant, source, target, axes, splits.shape[0], stride)
 
 
 def _copy_axes(source: View, target: View) -> list[CopyAxis]:
@@ -222,7 +210,12 @@ def _outermost_first(axis: CopyAxis, stride: int) -> float:
 
 
 def _launch(
-    plan: Plan, variant: Variant, source: View, target: View, axes: list[CopyAxis], *gather: int
+    plan: LaunchPlan,
+    variant: Variant,
+    source: View,
+    target: View,
+    axes: list[CopyAxis],
+    *gather: int,
 ) -> None:
     items = math.prod(axis.length.value for axis in axes)
     copy = Copy(tuple(axes), items, *gather)

@@ -1,7 +1,7 @@
 """Matmul with only a few rows or columns. The time goes into reading the other operand, once.
 
-A warp takes a few rows of the narrow operand and some columns of the wide one. Its lanes share
-out k, so that every load is a coalesced chunk, and add up their sums by shuffles at the end.
+A warp takes a few rows of the narrow operand and some columns of the wide one. Its lanes divide
+k between them, so that every load is a coalesced chunk, and reduce by shuffles at the end.
 """
 
 from __future__ import annotations
@@ -13,35 +13,32 @@ from typing import Any, NamedTuple
 import attrs
 
 from rudatune.kernels.cuda import instructions as isa
-from rudatune.kernels.cuda.compiler import Source
+from rudatune.kernels.cuda.compiler import KernelSource
 from rudatune.kernels.cuda.elements import Element
-from rudatune.kernels.cuda.gemm.index_map import Job
-from rudatune.kernels.cuda.gemm.matmul_map import BATCH_AXES, MatmulShape, locate_job, matmul_shape
+from rudatune.kernels.cuda.gemm.index_map import GemmProblem
+from rudatune.kernels.cuda.gemm.matmul_map import (
+    BATCH_AXES,
+    MatmulShape,
+    locate_problem,
+    matmul_shape,
+)
 from rudatune.kernels.cuda.instructions import WARP
 from rudatune.kernels.cuda.matrices import fold_batch_into_rows, matrices, runs_along_k
-from rudatune.kernels.cuda.parameters import (
-    ADDRESS,
-    Divisor,
-    Int32,
-    ceil_div,
-    divisor,
-    numba_type,
-    unravel,
-)
-from rudatune.kernels.cuda.plans import Gpu, Plan, fit_leading_axes, require_32_bit_indices
-from rudatune.kernels.cuda.repack import chunked, deliver, landing, split_sum
-from rudatune.kernels.cuda.staging import Value, staged
+from rudatune.kernels.cuda.parameters import Divisor, Int32, ceil_div, divisor, unravel
+from rudatune.kernels.cuda.plans import Gpu, LaunchPlan, fit_leading_axes, require_32_bit_indices
+from rudatune.kernels.cuda.repack import chunked, kernel_output, plan_split_k, unpack_output
+from rudatune.kernels.cuda.tracing import Value, traced
 from rudatune.kernels.tasks import MatmulTask
 
 ROWS = (1, 4, 8)  # the candidates' rows per warp
 
 _WARPS = 4
 _WARPS_TO_FILL = 16  # on a multiprocessor, to keep enough loads in flight
-_MIN_PART_STEPS = 4
-_LONGEST_PART_STEPS = 1024  # bounds the rounding error of a lane's running sum
+_MIN_SPLIT_STEPS = 4
+_MAX_SPLIT_STEPS = 1024  # bounds the rounding error of a lane's running sum
 
 
-class Cover(NamedTuple):
+class WarpGrid(NamedTuple):
     """How warps cover the result. Its offsets count elements, as it may have any strides."""
 
     m: Int32
@@ -50,13 +47,13 @@ class Cover(NamedTuple):
     column_tiles: Divisor
     warps: Int32
     out_column_stride: Int32
-    in_parts: Int32
+    is_split: Int32
 
 
-class Share(NamedTuple):
+class ThreadWork(NamedTuple):
     """A lane's first row and column, and its distance along k from the warp's first lane."""
 
-    job: Job
+    problem: GemmProblem
     row: Value
     column: Value
     k: Value
@@ -64,15 +61,13 @@ class Share(NamedTuple):
 
 @attrs.frozen(kw_only=True)
 class Skinny:
+    """The kernel for `rows` rows of the narrow operand per warp."""
+
     rows: int
     k_major: bool  # of the wide operand; the narrow one always is
     element: Element
     threads = _WARPS * WARP
     shared_bytes = 0
-
-    @property
-    def arch(self) -> int:
-        return self.element.arch
 
     @property
     def column_lanes(self) -> int:
@@ -91,103 +86,97 @@ class Skinny:
         """The k that a warp covers at once."""
         return WARP // self.column_lanes * self.element.per_chunk
 
-    def source(self) -> Source:
-        locate, add_step, store = staged(self._locate), staged(self._add_step), staged(self._store)
-        zeros = staged(lambda: [self.element.zeros(self.lane_columns)] * self.rows)
+    def source(self) -> KernelSource:
+        locate, add_step, store = traced(self._locate), traced(self._add_step), traced(self._store)
+        zeros = traced(lambda: [self.element.zeros(self.lane_columns)] * self.rows)
 
-        def skinny(a: Value, b: Value, out: Value, cover: Cover, shape: MatmulShape) -> None:
-            # a: [m, k]; b: [n, k] if k_major, else [k, n]; out: [parts, m, n]; all batched
-            share, active = locate(cover, shape)
+        def skinny(a: Value, b: Value, out: Value, grid: WarpGrid, shape: MatmulShape) -> None:
+            # a: [m, k]; b: [n, k] if k_major, else [k, n]; out: [splits, m, n]; all batched
+            work, active = locate(grid, shape)
             if active:
-                k, sums = share.job.k_begin, zeros()
-                while k < share.job.k_end:
-                    k, sums = add_step(a, b, cover, shape, share, k, sums)
-                store(out, cover, shape, share, sums)
+                k, accum = work.problem.k_begin, zeros()
+                while k < work.problem.k_end:
+                    k, accum = add_step(a, b, grid, shape, work, k, accum)
+                store(out, grid, shape, work, accum)
 
-        shapes = numba_type(Cover), numba_type(MatmulShape, BATCH_AXES)
-        return Source("skinny", skinny, (ADDRESS, ADDRESS, ADDRESS, *shapes))
+        return KernelSource("skinny", skinny, 3, (WarpGrid, MatmulShape), BATCH_AXES)
 
-    def _locate(self, cover: Cover, shape: MatmulShape) -> tuple[Share, Value]:
+    def _locate(self, grid: WarpGrid, shape: MatmulShape) -> tuple[ThreadWork, Value]:
         warp = isa.block_index() * _WARPS + isa.thread_index() // WARP
         lane = isa.thread_index() % WARP
-        index, column_tile, row_tile = unravel(warp, [cover.column_tiles, cover.row_tiles])
+        index, column_tile, row_tile = unravel(warp, [grid.column_tiles, grid.row_tiles])
         column = column_tile * self.columns + lane % self.column_lanes * self.lane_columns
         k = lane // self.column_lanes * self.element.per_chunk
-        return Share(locate_job(shape, index), row_tile * self.rows, column, k), warp < cover.warps
+        return ThreadWork(
+            locate_problem(shape, index), row_tile * self.rows, column, k
+        ), warp < grid.warps
 
     def _add_step(
         self,
         a: Value,
         b: Value,
-        cover: Cover,
+        grid: WarpGrid,
         shape: MatmulShape,
-        share: Share,
+        work: ThreadWork,
         warp_k: Value,
-        sums: Sequence[Sequence[Value]],
+        accum: Sequence[Sequence[Value]],
     ) -> Any:
-        job, k, width = share.job, warp_k + share.k, self.element.per_chunk
+        problem, k, width = work.problem, warp_k + work.k, self.element.per_chunk
 
         def numbers(start: Value, offset: Value, valid: Value) -> list[Value]:
             return self.element.decode(isa.load_chunk(isa.chunk_address(start, offset), valid))
 
         def along_k(start: Value, first: Value, stride: Value, line: Value, lines: Value) -> Any:
             return numbers(
-                start, first + line * stride + k // width, (line < lines) & (k < job.k_end)
+                start, first + line * stride + k // width, (line < lines) & (k < problem.k_end)
             )
 
         if self.k_major:
             columns = [
-                along_k(b, job.b_offset, shape.b_line_stride, share.column + index, cover.n)
+                along_k(b, problem.b_offset, shape.b_line_stride, work.column + index, grid.n)
                 for index in range(self.lane_columns)
             ]
             b_rows = [list(row) for row in zip(*columns, strict=True)]
         else:
-            first, has_column = job.b_offset + share.column // width, share.column < cover.n
+            first, has_column = problem.b_offset + work.column // width, work.column < grid.n
             b_rows = [
-                numbers(b, first + (k + i) * shape.b_line_stride, has_column & (k + i < job.k_end))
+                numbers(
+                    b, first + (k + i) * shape.b_line_stride, has_column & (k + i < problem.k_end)
+                )
                 for i in range(width)
             ]
         updated = []
-        for index, row in enumerate(sums):
-            a_row = along_k(a, job.a_offset, shape.a_line_stride, share.row + index, cover.m)
+        for index, row in enumerate(accum):
+            a_row = along_k(a, problem.a_offset, shape.a_line_stride, work.row + index, grid.m)
             for left, b_row in zip(a_row, b_rows, strict=True):
                 row = [isa.fma(left, right, total) for right, total in zip(b_row, row, strict=True)]
             updated.append(row)
         return warp_k + self.step, updated
 
     def _store(
-        self,
-        out: Value,
-        cover: Cover,
-        shape: MatmulShape,
-        share: Share,
-        sums: Sequence[Sequence[Value]],
+        self, out: Value, grid: WarpGrid, shape: MatmulShape, work: ThreadWork, accum: Any
     ) -> None:
-        result, parts = self.element, self.element.sums
-        for down, row_sums in enumerate(sums):
-            for across, lane_sum in enumerate(row_sums):
-                total, row, column = (
-                    self._add_lanes(lane_sum),
-                    share.row + down,
-                    share.column + across,
-                )
-                place = row * shape.out_row_stride + column * cover.out_column_stride
-                place = (share.job.out_offset + place).wide()
-                valid = share.k.equals(0) & (row < cover.m) & (column < cover.n)
-                if parts != result:
-                    parts.store(out + place * parts.size, total, valid & (cover.in_parts > 0))
-                    valid &= cover.in_parts.equals(0)
+        result, splits = self.element, self.element.accum
+        for down, row_sums in enumerate(accum):
+            for across, own in enumerate(row_sums):
+                total, row, column = self._add_lanes(own), work.row + down, work.column + across
+                place = row * shape.out_row_stride + column * grid.out_column_stride
+                place = (work.problem.out_offset + place).wide()
+                valid = work.k.equals(0) & (row < grid.m) & (column < grid.n)
+                if splits != result:
+                    splits.store(out + place * splits.size, total, valid & (grid.is_split > 0))
+                    valid &= grid.is_split.equals(0)
                 result.store(out + place * result.size, total, valid)
 
     def _add_lanes(self, total: Value) -> Value:
-        sums, distance = self.element.sums, self.column_lanes
+        accum, distance = self.element.accum, self.column_lanes
         while distance < WARP:
-            total += sums.decode([isa.swap_with_lane(w, distance) for w in sums.encode([total])])[0]
+            total += accum.decode([isa.shuffle_xor(w, distance) for w in accum.encode([total])])[0]
             distance *= 2
         return total
 
 
-def plan_skinny(gpu: Gpu, rows: int, task: MatmulTask) -> Plan:
+def plan_skinny(gpu: Gpu, rows: int, task: MatmulTask) -> LaunchPlan:
     a, b, out = matrices(task)
     require_32_bit_indices(a, b, out)
     a, b, out = fold_batch_into_rows(a, b, out)
@@ -196,21 +185,21 @@ def plan_skinny(gpu: Gpu, rows: int, task: MatmulTask) -> Plan:
     *batch, m, n = out.shape
     variant = Skinny(rows=rows, k_major=runs_along_k(b), element=Element(task.dtype, gpu.arch))
 
-    plan = Plan(gpu)
+    plan = LaunchPlan(gpu)
     a, b = chunked(plan, a), chunked(plan, b if variant.k_major else b.moved(-1, -2))
     row_tiles, column_tiles = ceil_div(m, rows), ceil_div(n, variant.columns)
     steps = ceil_div(task.k, variant.step)
     room = gpu.multiprocessors * _WARPS_TO_FILL // (math.prod(batch) * row_tiles * column_tiles)
-    wanted = max(min(room, steps // _MIN_PART_STEPS), ceil_div(steps, _LONGEST_PART_STEPS))
-    parts, steps_each = split_sum(out, steps, wanted)
-    landed = landing(plan, out, parts) if parts > 1 else out.with_axes(0, 1)
+    wanted = max(min(room, steps // _MIN_SPLIT_STEPS), ceil_div(steps, _MAX_SPLIT_STEPS))
+    splits, steps_each = plan_split_k(out, steps, wanted)
+    output = kernel_output(plan, out, splits) if splits > 1 else out.with_axes(0, 1)
 
-    for piece in fit_leading_axes([a, b, landed.first()], 2, BATCH_AXES):
-        part_k, unit = steps_each * variant.step, landed.itemsize
-        shape = matmul_shape(piece, landed.strides[0], task.k, part_k, out_unit=unit)
-        warps = parts * math.prod(piece[2].shape[:-2]) * row_tiles * column_tiles
+    for piece in fit_leading_axes([a, b, output.first()], 2, BATCH_AXES):
+        split_k, unit = steps_each * variant.step, output.itemsize
+        shape = matmul_shape(piece, output.strides[0], task.k, split_k, out_unit=unit)
+        warps = splits * math.prod(piece[2].shape[:-2]) * row_tiles * column_tiles
         tiles = divisor(row_tiles), divisor(column_tiles)
-        cover = Cover(m, n, *tiles, warps, landed.strides[-1] // unit, in_parts=parts > 1)
-        plan.launch(variant, ceil_div(warps, _WARPS), piece, cover, shape)
-    deliver(plan, landed, out)
+        grid = WarpGrid(m, n, *tiles, warps, output.strides[-1] // unit, is_split=splits > 1)
+        plan.launch(variant, ceil_div(warps, _WARPS), piece, grid, shape)
+    unpack_output(plan, output, out)
     return plan

@@ -14,7 +14,7 @@ from rudatune.kernels.cuda.instructions import CHUNK
 from rudatune.kernels.cuda.parameters import round_up
 from rudatune.kernels.cuda.plans import TensorMap
 
-_REMEMBERED_ADDRESSES = 16  # an array library's allocator hands out the same few again and again
+_CACHED_ADDRESSES = 16  # an array library's allocator hands out the same few again and again
 _LAST_DRIVER_WITH_SMALL_TENSOR_BUG = 13010
 _SMALL_TENSOR_BYTES = 128 * 1024
 
@@ -42,15 +42,15 @@ def encoder(tensor_map: TensorMap) -> Callable[[int], Any]:
         driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
         driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,  # which fills with zeros
     )
-    needs_mending = (
+    needs_patch = (
         view.span < _SMALL_TENSOR_BYTES
         and checked(driver.cuDriverGetVersion()) <= _LAST_DRIVER_WITH_SMALL_TENSOR_BUG
     )
 
-    @functools.lru_cache(_REMEMBERED_ADDRESSES)
+    @functools.lru_cache(_CACHED_ADDRESSES)
     def at(address: int) -> Any:
         encoded = checked(encode(dtype, len(lengths), address + view.offset, *geometry, *options))
-        if needs_mending:
+        if needs_patch:
             # These drivers set bit 85, which suits only large tensors. CUTLASS and Triton clear it.
             ctypes.c_uint64.from_address(encoded.getPtr() + 8).value &= ~(1 << 21)
         return encoded

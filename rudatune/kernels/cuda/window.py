@@ -1,6 +1,6 @@
 """Which source pixels, and which taps, make up each pixel of a convolution's result.
 
-Along one axis, forward and dgrad are the same walk:
+Along one axis, forward and dgrad are the same sum:
 
     result[pixel * phases + residue] = sum over j of
         source[origin + pixel * pixel_step + j * tap_step] * weights[first_tap + j * period]
@@ -18,16 +18,16 @@ from typing import NamedTuple
 from rudatune.errors import Unsupported
 from rudatune.kernels.cuda.parameters import Divisor, Int32, ceil_div, divide, divisor, unravel
 from rudatune.kernels.cuda.plans import Buffer, View, require_32_bit_indices
-from rudatune.kernels.cuda.staging import Value, constant, select, settled
+from rudatune.kernels.cuda.tracing import Value, constant, opaque, select
 from rudatune.kernels.tasks import ConvProblem, ConvTask
 
-# Added to a position to put it outside any image. Twice is as good as once.
+# Added to a position to put it outside any image. Adding it twice does not overflow.
 FAR_OUTSIDE = -(2**30)
 _MAX_EXTENT = 2**29
 
 
 class Axis(NamedTuple):
-    """One spatial axis. Strides are in chunks."""
+    """The terms of the sum above for one spatial axis. Strides are in chunks."""
 
     pixels: Divisor  # of the result, in each phase
     phases: Divisor
@@ -48,7 +48,7 @@ class Axis(NamedTuple):
 
 
 class Phase(NamedTuple):
-    """The terms of the walk that differ between the phases of an axis."""
+    """The terms of the sum that differ between the phases of an axis."""
 
     residue: Value
     origin: Value
@@ -106,7 +106,7 @@ def plan_axes(
     *,
     backward: bool,
 ) -> tuple[Axis, ...]:
-    """The walk from `source` to `result`, both `[N, *spatial, …]`: dgrad's if `backward`."""
+    """The axes from `source` to `result`, both `[N, *spatial, …]`: dgrad's if `backward`."""
     axes = []
     options = axis_options(problem, len(weight_strides))
     for index, (kernel, stride, dilation, before, _) in enumerate(options, start=1):
@@ -135,7 +135,7 @@ def plan_axes(
 
 
 def locate_phase(axes: Sequence[Axis], index: Value) -> tuple[Value, list[Phase]]:
-    """Takes the phases off the low end of `index`, and returns what is left with them."""
+    """Unravels `index` as `[rest, *phase of each axis]`. Returns `rest` and the phases."""
     rest, *numbers = unravel(index, [axis.phases for axis in axes])
     phases = []
     for axis, number in zip(axes, numbers, strict=True):
@@ -154,7 +154,7 @@ def locate_phase(axes: Sequence[Axis], index: Value) -> tuple[Value, list[Phase]
 
 
 def only_phase(axes: Sequence[Axis]) -> list[Phase]:
-    """What `locate_phase` gives for a forward walk, at no cost."""
+    """What `locate_phase` gives for a forward pass, with no instructions."""
     return [Phase(constant(0), axis.origin, constant(0), axis.fewer_taps) for axis in axes]
 
 
@@ -187,22 +187,22 @@ def source_chunk(
     tap_offset, tap_coordinates, tap_exists = tap
     inside = constant(True, "b")
     for index, (axis, phase) in enumerate(zip(axes, phases, strict=True)):
-        start = settled(phase.origin + pixel_coordinates[index] * axis.pixel_step)
-        reach = settled(tap_coordinates[index] * axis.tap_step)
+        start = opaque(phase.origin + pixel_coordinates[index] * axis.pixel_step)
+        reach = opaque(tap_coordinates[index] * axis.tap_step)
         pixel_offset += start * axis.source_stride
         tap_offset += reach * axis.source_stride
         if index == 0:
             start = select(pixel_exists, start, FAR_OUTSIDE)
             reach = select(tap_exists, reach, FAR_OUTSIDE)
         inside &= (start + reach).within(axis.source_size)
-    return settled(pixel_offset) + settled(tap_offset), inside
+    return opaque(pixel_offset) + opaque(tap_offset), inside
 
 
 def weight_offset(axes: Sequence[Axis], phases: Sequence[Phase], tap: Sequence[Value]) -> Value:
     first = step = constant(0)
     for axis, phase, coordinate in zip(axes, phases, tap, strict=True):
         first += phase.first_tap * axis.weight_stride
-        step += coordinate * settled(axis.period.value * axis.weight_stride)
+        step += coordinate * opaque(axis.period.value * axis.weight_stride)
     return first + step
 
 

@@ -12,12 +12,13 @@ from rudatune import Device, Unsupported
 from rudatune.devices.arrays import adapter_for
 from rudatune.kernels.cuda.compiler import Variant, cached_cubin
 from rudatune.kernels.cuda.launcher import Launcher
-from rudatune.kernels.cuda.plans import Gpu, Plan
+from rudatune.kernels.cuda.plans import Gpu, LaunchPlan
 from rudatune.kernels.tasks import ITEMSIZE, ConvTask, Layout, MatmulTask
 from rudatune.settings import resolve
 
-_REMEMBERED_PLANS = 512
+_CACHED_PLANS = 512
 
+Planner = Callable[[Any], LaunchPlan]  # takes a task
 ConvCandidate = Callable[[Any, Any, Any, Any, ConvTask, int], None]
 MatmulCandidate = Callable[[Any, Any, Any, MatmulTask, int], None]
 _Enqueue = Callable[[Any, Any, Any, Any, int], None]  # takes a, b, bias, out and the stream
@@ -26,7 +27,7 @@ _launcher = functools.cache(Launcher)
 
 
 def gpu_of(device: Device) -> Gpu:
-    """All that plans and compiles depend on. Unlike a device, it needs no driver to unpickle."""
+    """What planning and compiling need of `device`. It can be unpickled without a driver."""
     if device.kind != "cuda":
         raise ValueError(f"these kernels run on a CUDA device, not on {device}")
     major, minor = device.properties["compute_capability"]
@@ -43,32 +44,28 @@ def set_tolerance(tf32: bool) -> float | None:
 
 
 def compile_ahead(variant_of: Callable[[], Variant]) -> None:
-    """Leaves the cubin on disk. A kernel that refuses will say why at its trial."""
+    """Compiles into the disk cache. A refusal is ignored here, and reported by the trial."""
     with contextlib.suppress(Unsupported):
         cached_cubin(variant_of(), _cubin_folder())
 
 
-def as_conv_candidate(device: Device, planner: Callable[[ConvTask], Plan]) -> ConvCandidate:
-    index = device.index
-
-    def candidate(a: Any, b: Any, bias: Any, out: Any, task: ConvTask, stream: int) -> None:
-        _enqueuer(index, planner, task)(a, b, bias, out, stream)
-
-    return candidate
+def run_conv(
+    index: int, planner: Planner, a: Any, b: Any, bias: Any, out: Any, task: ConvTask, stream: int
+) -> None:
+    """With a device's index and a planner bound, this is a `ConvCandidate`."""
+    _enqueuer(index, planner, task)(a, b, bias, out, stream)
 
 
-def as_matmul_candidate(device: Device, planner: Callable[[MatmulTask], Plan]) -> MatmulCandidate:
-    index = device.index
-
-    def candidate(a: Any, b: Any, out: Any, task: MatmulTask, stream: int) -> None:
-        _enqueuer(index, planner, task)(a, b, None, out, stream)
-
-    return candidate
+def run_matmul(
+    index: int, planner: Planner, a: Any, b: Any, out: Any, task: MatmulTask, stream: int
+) -> None:
+    """With a device's index and a planner bound, this is a `MatmulCandidate`."""
+    _enqueuer(index, planner, task)(a, b, None, out, stream)
 
 
-@functools.lru_cache(maxsize=_REMEMBERED_PLANS)
-def _enqueuer(index: int, planner: Callable[[Any], Plan], task: ConvTask | MatmulTask) -> _Enqueue:
-    """Plans and loads once per task. A refusal is remembered too: a winner may repeat it."""
+@functools.lru_cache(maxsize=_CACHED_PLANS)
+def _enqueuer(index: int, planner: Planner, task: ConvTask | MatmulTask) -> _Enqueue:
+    """Plans and loads once per task. Refusals are cached too, since they recur on every call."""
     try:
         _require_aligned_elements(task)
         plan = planner(task)
@@ -96,7 +93,7 @@ def _refuse(reason: str, *_: object) -> None:
 
 
 def _require_aligned_elements(task: ConvTask | MatmulTask) -> None:
-    """A field of a packed record can lie anywhere, and loading it would cost the context."""
+    """A misaligned load, as from a packed record's field, faults and loses the CUDA context."""
     size = ITEMSIZE[task.dtype]
     layouts: list[Layout | None] = [task.a, task.b, getattr(task, "bias", None), task.out]
     for shape, strides, pointer_align in filter(None, layouts):

@@ -21,17 +21,12 @@ from rudatune.kernels.cuda.gemm.tiling import Tile
 from rudatune.kernels.cuda.parameters import ceil_div, round_up
 from rudatune.kernels.cuda.plans import Gpu
 from rudatune.kernels.tasks import ConvPass
-from rudatune.ops.cuda.candidates import (
-    ConvCandidate,
-    as_conv_candidate,
-    compile_ahead,
-    gpu_of,
-    set_tolerance,
-)
-from rudatune.ops.cuda.estimates import Extent, shortlist
+from rudatune.ops.cuda import candidates
+from rudatune.ops.cuda.candidates import ConvCandidate, compile_ahead, gpu_of, set_tolerance
+from rudatune.ops.cuda.estimates import GemmShape, shortlist
 from rudatune.ops.keys import ConvKey, conv_key
 
-_GUESSES = 7  # with the reference, a first tuning compiles eight candidates
+_SHORTLIST = 7  # with the reference, a first tuning compiles eight candidates
 
 
 def conv_tunables(
@@ -57,11 +52,11 @@ def conv_tunables(
         make = functools.partial(conv_candidate, device, name)
         prepare = functools.partial(prepare_conv, gpu, conv_pass, name)
         tunables = tunables.with_space(name, space, make, prepare=prepare)
-    return tunables.with_heuristic(functools.partial(_guesses, gpu, conv_pass))
+    return tunables.with_heuristic(functools.partial(_heuristic, gpu, conv_pass))
 
 
 def conv_candidate(device: Device, name: str, /, **config: int) -> ConvCandidate:
-    """The candidate `name[config]`. It takes any pass: the task tells which."""
+    """The candidate `name[config]`. It runs whichever pass its task names."""
     gpu = gpu_of(device)
     if name == "fallback":
         planner = functools.partial(plan_conv_fallback, gpu)
@@ -69,7 +64,7 @@ def conv_candidate(device: Device, name: str, /, **config: int) -> ConvCandidate
         planner = functools.partial(plan_depthwise, gpu, config["strip"])
     else:
         planner = functools.partial(plan_conv, gpu, gemm_config(name, Tile(**config)))
-    return as_conv_candidate(device, planner)
+    return functools.partial(candidates.run_conv, device.index, planner)
 
 
 def prepare_conv(gpu: Gpu, conv_pass: ConvPass, name: str, key: ConvKey, /, **config: int) -> None:
@@ -88,7 +83,7 @@ def _gemm(gpu: Gpu, conv_pass: ConvPass, name: str, tile: Tile, key: ConvKey) ->
     return conv_variant(gpu, config, conv_pass, len(key.kernel), key.dtype, key.tf32)
 
 
-def _guesses(
+def _heuristic(
     gpu: Gpu, conv_pass: ConvPass, key: ConvKey, tunables: Sequence[Tunable[Any]]
 ) -> list[Tunable[Any]]:
     direct = []
@@ -97,7 +92,7 @@ def _guesses(
         if key.groups >= chunk_length(key.dtype):
             return direct  # a GEMM would pad each group to a whole chunk
     entries = _runnable_gemms(gpu, conv_pass, key, tunables)
-    return shortlist(gpu, _extent(conv_pass, key), entries, _GUESSES - len(direct)) + direct
+    return shortlist(gpu, _gemm_shape(conv_pass, key), entries, _SHORTLIST - len(direct)) + direct
 
 
 def _runnable_gemms(
@@ -118,7 +113,7 @@ def _runnable_gemms(
             yield tunable, gemm
 
 
-def _extent(conv_pass: ConvPass, key: ConvKey) -> Extent:
+def _gemm_shape(conv_pass: ConvPass, key: ConvKey) -> GemmShape:
     in_channels, out_channels = (
         round_up(ceil_div(channels, key.groups), chunk_length(key.dtype))
         for channels in (key.in_channels, key.out_channels)
@@ -126,7 +121,9 @@ def _extent(conv_pass: ConvPass, key: ConvKey) -> Extent:
     pixels = key.batch * math.prod(map(ceil_div, key.in_spatial, key.stride))
     taps, phases = math.prod(key.kernel), math.prod(key.stride)
     if conv_pass == "forward":
-        return Extent(key.groups, pixels, out_channels, taps * in_channels)
+        return GemmShape(key.groups, pixels, out_channels, taps * in_channels)
     if conv_pass == "wgrad":
-        return Extent(key.groups, out_channels, taps * in_channels, pixels)
-    return Extent(key.groups * phases, pixels, in_channels, ceil_div(taps * out_channels, phases))
+        return GemmShape(key.groups, out_channels, taps * in_channels, pixels)
+    return GemmShape(
+        key.groups * phases, pixels, in_channels, ceil_div(taps * out_channels, phases)
+    )

@@ -1,6 +1,6 @@
 """Four ready heuristics over the GEMM pool. They read only the key and each candidate's `meta`.
 
-Each is an argument for `with_heuristic`, and returns its few best guesses.
+Each is an argument for `with_heuristic`, and returns its three best candidates.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from rudatune.ops.keys import MatmulKey
 Meta = Mapping[str, Any]
 Pool = Sequence[Tunable[Any]]
 
-_GUESSES = 3
+_SHORTLIST = 3
 _LOADERS = ("async", "tma", "sync")  # in the order that breaks ties
 _MULTIPLIERS = ("mma", "cmma", "fma")
 
@@ -59,18 +59,13 @@ def latency(key: MatmulKey, tunables: Pool) -> list[Tunable[Any]]:
     )
 
 
-HEURISTICS = {
-    "size": by_size,
-    "compute": compute_bound,
-    "memory": memory_bound,
-    "latency": latency,
-}
+HEURISTICS = {"size": by_size, "compute": compute_bound, "memory": memory_bound, "latency": latency}
 
 
 def _best(
     key: MatmulKey, tunables: Pool, rank: Callable[[Meta], tuple[float, ...]]
 ) -> list[Tunable[Any]]:
-    """Of those that run in this precision; on tensor cores if any does."""
+    """The best by `rank` of those that run in this precision, tensor-core kernels first."""
     precision = "tf32" if key.tf32 else key.dtype
 
     def order(tunable: Tunable[Any]) -> tuple[float, ...]:
@@ -79,7 +74,7 @@ def _best(
         return meta["multiplier"] == "fma", *rank(meta), *method
 
     runnable = [each for each in tunables if precision in each.meta.get("precisions", ())]
-    return sorted(runnable, key=order)[:_GUESSES]
+    return sorted(runnable, key=order)[:_SHORTLIST]
 
 
 def _covered(key: MatmulKey, meta: Meta) -> int:

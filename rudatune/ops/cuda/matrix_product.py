@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import attrs
 
@@ -20,27 +20,16 @@ from rudatune.kernels.cuda.gemm.tiling import Tile
 from rudatune.kernels.cuda.plans import Gpu
 from rudatune.kernels.cuda.skinny import ROWS, Skinny, plan_skinny
 from rudatune.kernels.tasks import DType
-from rudatune.ops.cuda.candidates import (
-    MatmulCandidate,
-    as_matmul_candidate,
-    compile_ahead,
-    gpu_of,
-    set_tolerance,
-)
+from rudatune.ops.cuda import candidates
+from rudatune.ops.cuda.candidates import MatmulCandidate, compile_ahead, gpu_of, set_tolerance
 from rudatune.ops.cuda.cublas import cublas
-from rudatune.ops.cuda.estimates import Extent, shortlist
+from rudatune.ops.cuda.estimates import GemmShape, shortlist
 from rudatune.ops.keys import MatmulKey, matmul_key
 
-_GUESSES = 7  # with the reference, a first tuning compiles eight candidates
+_SHORTLIST = 7  # with the reference, a first tuning compiles eight candidates
 _SKINNY_PASSES = 4  # over the wide operand; beyond that a tile reads less
 _MOST_BLOCKS = 8  # per multiprocessor; beyond that a larger tile fills the device as well
-_PRECISIONS: dict[str, DType] = {
-    "float16": "float16",
-    "bfloat16": "bfloat16",
-    "tf32": "float32",
-    "float32": "float32",
-    "float64": "float64",
-}
+_PRECISIONS = ("float16", "bfloat16", "tf32", "float32", "float64")
 
 
 def matmul_tunables(device: Device, tf32: bool = False) -> TunableSet[Any, None, *tuple[Any, ...]]:
@@ -59,7 +48,7 @@ def matmul_tunables(device: Device, tf32: bool = False) -> TunableSet[Any, None,
         tunables = tunables.with_(_tunable(device, "skinny", {"rows": rows}, {}))
     for tunable in gemm_pool(device):
         tunables = tunables.with_(tunable)
-    return tunables.with_heuristic(functools.partial(_guesses, gpu))
+    return tunables.with_heuristic(functools.partial(_heuristic, gpu))
 
 
 def gemm_pool(device: Device) -> list[Tunable[MatmulCandidate]]:
@@ -95,7 +84,7 @@ def prepare_matmul(gpu: Gpu, name: str, key: MatmulKey, /, **config: int) -> Non
 def _tunable(
     device: Device, name: str, config: dict[str, int], notes: dict[str, Any]
 ) -> Tunable[MatmulCandidate]:
-    """Named as a space would name it. A space's `meta` could hold only what is in the name."""
+    """Named like a member of a `Space`, which could not carry the extra `notes` in `meta`."""
     gpu = gpu_of(device)
     if name == "fallback":
         planner = functools.partial(plan_matmul_fallback, gpu)
@@ -106,7 +95,7 @@ def _tunable(
     label = ",".join(f"{field}={value}" for field, value in config.items())
     return Tunable(
         f"{name}[{label}]" if config else name,
-        as_matmul_candidate(device, planner),
+        functools.partial(candidates.run_matmul, device.index, planner),
         meta=config | notes,
         prepare=functools.partial(prepare_matmul, gpu, name, **config),
     )
@@ -132,7 +121,10 @@ def _describe(gpu: Gpu, name: str, tile: Tile) -> dict[str, Any]:
 
 
 def _runs_in(gpu: Gpu, name: str, tile: Tile, precision: str) -> bool:
-    config, dtype = gemm_config(name, tile), _PRECISIONS[precision]
+    config, dtype = (
+        gemm_config(name, tile),
+        cast(DType, "float32" if precision == "tf32" else precision),
+    )
     try:
         for k_major in (True, False):  # padding, and so shared memory, differs between them
             matmul_variant(gpu, config, (k_major, k_major), dtype, precision == "tf32")
@@ -150,13 +142,13 @@ def _gemm(gpu: Gpu, name: str, tile: Tile, key: MatmulKey) -> Gemm:
     return matmul_variant(gpu, gemm_config(name, tile), _k_major(key), key.dtype, key.tf32)
 
 
-def _guesses(gpu: Gpu, key: MatmulKey, tunables: Sequence[Tunable[Any]]) -> list[Tunable[Any]]:
+def _heuristic(gpu: Gpu, key: MatmulKey, tunables: Sequence[Tunable[Any]]) -> list[Tunable[Any]]:
     narrow = min(key.m, key.n)
     by_name = {tunable.name: tunable for tunable in tunables}
     rows = min((rows for rows in ROWS if rows >= narrow), default=max(ROWS))
     skinny = [by_name[f"skinny[rows={rows}]"]] if narrow <= rows * _SKINNY_PASSES else []
-    extent = Extent(key.batch, key.m, key.n, key.k)
-    gemms = shortlist(gpu, extent, _runnable_gemms(gpu, key, tunables), _GUESSES - len(skinny))
+    shape = GemmShape(key.batch, key.m, key.n, key.k)
+    gemms = shortlist(gpu, shape, _runnable_gemms(gpu, key, tunables), _SHORTLIST - len(skinny))
     return [by_name["cublas"], *(skinny + gemms if narrow <= rows else gemms + skinny)]
 
 

@@ -28,6 +28,11 @@ PASSES = ("dgrad", "forward", "wgrad")
 launcher = functools.cache(lambda: Launcher(0))
 
 
+def slow_unless(quick, *values):
+    """A test's parameters, marked `slow` where they only add another variant to compile."""
+    return pytest.param(*values, marks=() if quick else pytest.mark.slow)
+
+
 def usual_tile(name):
     return next(tile for tile in TILES[name] if (tile.m, tile.n) == (64, 64))
 

@@ -19,6 +19,7 @@ from tests.cuda.kernels.running import (
     plan_for,
     require_arch,
     run_conv,
+    slow_unless,
     variants,
     views_of,
 )
@@ -43,6 +44,13 @@ CANDIDATES = [
     for name in NAMES
     for conv_pass in PASSES
     if (name, conv_pass) != ("simple_tma_mma", "wgrad")
+]
+
+
+# The quick tests run each method in dgrad, and one method in the other passes.
+ONE_PASS_EACH = [
+    slow_unless(conv_pass == "dgrad" or name in ("fallback", "simple_async_mma"), name, conv_pass)
+    for name, conv_pass in CANDIDATES
 ]
 
 
@@ -79,11 +87,12 @@ def some(*labels):
     return {label: SCENARIOS[label] for label in labels}
 
 
-@pytest.mark.parametrize(("name", "conv_pass"), CANDIDATES)
+@pytest.mark.parametrize(("name", "conv_pass"), ONE_PASS_EACH)
 def test_every_candidate_matches_float64_in_every_scenario(name, conv_pass):
     check(name, conv_pass, usual_precision(name), SCENARIOS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "conv_pass", "precision"), list(other_precisions()))
 def test_every_candidate_matches_float64_in_its_other_precisions(name, conv_pass, precision):
     check(name, conv_pass, precision, some("dilated, uneven", "stem"))
@@ -97,11 +106,12 @@ def test_every_candidate_matches_float64_in_its_other_precisions(name, conv_pass
         if EXHAUSTIVE or name in ("fallback", "simple_async_mma", "simple_tma_mma", "depthwise")
     ],
 )
+@pytest.mark.slow
 def test_three_spatial_axes_match_float64(name, conv_pass):
     check(name, conv_pass, usual_precision(name), VOLUMES)
 
 
-@pytest.mark.parametrize(("name", "conv_pass"), CANDIDATES)
+@pytest.mark.parametrize(("name", "conv_pass"), ONE_PASS_EACH)
 def test_views_match_their_contiguous_copies(name, conv_pass):
     precision = usual_precision(name)
     require_arch(name, precision)
@@ -120,7 +130,9 @@ def test_views_match_their_contiguous_copies(name, conv_pass):
     assert_close(got, convolve(conv_pass, conv, a, b), precision, "broadcast")
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if "tma" not in name])
+@pytest.mark.parametrize(
+    "name", [slow_unless(name == "simple_async_mma", name) for name in NAMES if "tma" not in name]
+)
 def test_the_three_passes_are_adjoint(name):
     precision = usual_precision(name)
     require_arch(name, precision)
@@ -139,7 +151,9 @@ def test_the_three_passes_are_adjoint(name):
     assert products[0] == products[1] == products[2] != 0
 
 
-@pytest.mark.parametrize("name", ["simple_sync_fma", "simple_sync_mma", "depthwise"])
+@pytest.mark.parametrize(
+    "name", [slow_unless(False, "simple_sync_fma"), "simple_sync_mma", "depthwise"]
+)
 def test_wgrad_sums_a_long_sum_in_parts_and_gives_the_same_bits_each_time(name):
     precision = usual_precision(name)
     conv = suited(name, problem((24, 24), (8, 8), 2, padding=1, batch=3))
@@ -151,6 +165,7 @@ def test_wgrad_sums_a_long_sum_in_parts_and_gives_the_same_bits_each_time(name):
     np.testing.assert_array_equal(first, second)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["simple_sync_mma", "simple_tma_mma"])
 def test_a_nan_reaches_only_the_pixels_and_the_group_that_see_it(name):
     require_arch(name, "float16")

@@ -23,6 +23,7 @@ def test_the_main_loop_is_lean(operation, limit):
 
 
 @pytest.mark.parametrize("operation", ["dgrad", "matmul"])
+@pytest.mark.slow
 def test_the_main_loop_has_no_bank_conflicts(emulated, operation):
     if launcher().gpu.arch < 80:
         pytest.skip("cp.async needs sm_80")
@@ -30,6 +31,7 @@ def test_the_main_loop_has_no_bank_conflicts(emulated, operation):
 
 
 @pytest.mark.parametrize("arch", [100, 120])
+@pytest.mark.slow
 def test_tma_compiles_with_no_stack_for_devices_that_the_emulator_lacks(arch):
     config = gemm_config("simple_tma_mma", usual_tile("simple_tma_mma"))
     variant = conv_variant(machine_code.gpu(arch), config, "dgrad", 2, "float16", tf32=False)

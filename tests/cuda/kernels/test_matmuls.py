@@ -12,11 +12,13 @@ from tests.cuda.kernels.running import (
     require_arch,
     run_matmul,
     skip_if_too_large,
+    slow_unless,
     variants,
     views_of,
 )
 
 NAMES = ("fallback", *TILES, "skinny")
+QUICK = ("fallback", "simple_sync_fma", "simple_tma_mma", "skinny")
 
 
 def usual_precision(name):
@@ -35,7 +37,7 @@ def matrices(m, n, k, precision, orders="CC"):
     return a.copy(orders[0]), b.copy(orders[1])
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [slow_unless(name in QUICK, name) for name in NAMES])
 def test_every_candidate_matches_float64_on_ragged_and_batched_shapes(name):
     precision = usual_precision(name)
     for m, n, k in [(72, 80, 136), (3, 67, 5), (1, 9, 70), (1, 2, 1), (5, 8, 1100)]:
@@ -67,6 +69,7 @@ def order_cases():
 
 
 @pytest.mark.parametrize(("name", "choice", "precision", "orders"), order_cases(), ids=str)
+@pytest.mark.slow
 def test_transposed_operands_match_float64(name, choice, precision, orders):
     sizes = (9, 40, 136) if name in ("fallback", "skinny") else (136, 264, 200)
     try:
@@ -75,7 +78,7 @@ def test_transposed_operands_match_float64(name, choice, precision, orders):
         skip_if_too_large(error)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [slow_unless(name in QUICK, name) for name in NAMES])
 def test_views_match_float64(name):
     precision = usual_precision(name)
     a, b = matrices(8, 16, 24, precision)

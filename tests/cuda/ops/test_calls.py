@@ -46,6 +46,7 @@ def decision_for(conv, operands):
     return TUNER.lookup(*conv_call("dgrad", *operands, conv.input_shape, options_of(conv)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("conv_pass", PASSES)
 def test_an_untuned_call_is_right_in_every_scenario(conv_pass):
     precision = PRECISION[conv_pass]
@@ -75,6 +76,7 @@ def test_a_first_tuning_tries_eight_candidates_and_none_is_wrong(caplog):
     assert not caplog.records
 
 
+@pytest.mark.slow
 def test_tensor_cores_pass_the_check_when_tf32_is_allowed():
     if arch() < 80:
         pytest.skip("tf32 needs sm_80")
@@ -85,6 +87,7 @@ def test_tensor_cores_pass_the_check_when_tf32_is_allowed():
     assert all("mma[" in trial.name for trial in trials if trial.name != "fallback")
 
 
+@pytest.mark.slow
 def test_a_tuned_matmul_is_right_and_says_why_cublas_stayed_out():
     a, b = random((4, 72), "float16"), random((72, 40), "float16")
     operands = to_device(a), to_device(b)

@@ -37,6 +37,8 @@ from tests.cuda.ops.arrays import (
     to_host,
 )
 
+pytestmark = pytest.mark.slow
+
 # More than one tile along m or n, more steps than any ring has stages, and ragged edges.
 WIDE = problem((9, 8), (40, 136), (2, 1), padding=(1, 0), batch=2)
 CONV_CASES = [("dgrad", "float16"), ("forward", "bfloat16"), ("wgrad", "tf32")]

@@ -54,6 +54,7 @@ def statuses(output):
         ("sm_75", ("tma", "async"), "cp.async needs sm_80, and the device is sm_75"),
     ],
 )
+@pytest.mark.slow
 def test_the_dgrad_example_runs_what_each_device_can(run_emulated, arch, too_new, reason):
     output = run_emulated((EXAMPLES / "dgrad.py").read_text(), arch=arch).stdout
     assert len(statuses(output)) == 8
@@ -63,12 +64,14 @@ def test_the_dgrad_example_runs_what_each_device_can(run_emulated, arch, too_new
     assert "matches float64" in output
 
 
+@pytest.mark.slow
 def test_the_dgrad_example_keeps_float32_off_the_tensor_cores():
     output = example("dgrad.py", "--dtype", "float32", "--stride", "2")
     assert all(("mma" not in name) for name, status in statuses(output).items() if status == "ok")
     assert "the call has tf32=False" in output
 
 
+@pytest.mark.slow
 def test_the_heuristics_example_prints_the_pool_and_what_each_strategy_loses():
     output = example("heuristics.py", "--dtype", "float16", "--sizes", "24x40x16")
     assert len(re.findall(r"^simple_\S+ +(compute|balanced|memory|latency)", output, re.M)) >= 20

@@ -11,13 +11,13 @@ from rudatune.kernels.cuda.gemm.main_loop import Gemm
 from rudatune.kernels.cuda.gemm.tiling import Tile
 from rudatune.kernels.cuda.parameters import ceil_div, divisor
 from rudatune.kernels.cuda.plans import Gpu, View
-from rudatune.kernels.cuda.repack import split_sum
+from rudatune.kernels.cuda.repack import plan_split_k
 from rudatune.kernels.tasks import DType
 
 _LOADER_NEEDS = {"async": ("cp.async", 80), "tma": ("TMA", 90)}
 _MAX_DATA_REGISTERS = 204  # of 255; addresses need the rest
 _MAX_BAND_TILES = 8
-_MIN_PART_STEPS = 8  # a shorter part would mostly fill and drain its pipeline
+_MIN_SPLIT_STEPS = 8  # a shorter split would mostly fill and drain its pipeline
 # Rounding errors grow with the length of a running sum, so long ones are always cut.
 _LONGEST_STRICT_SUM = 2**13
 _LONGEST_SUM = 2**16
@@ -25,6 +25,8 @@ _LONGEST_SUM = 2**16
 
 @attrs.frozen(kw_only=True)
 class GemmConfig:
+    """One candidate: a loader, a multiplier and a tile, for any operation and dtype."""
+
     loader: str  # sync, async or tma
     multiplier: str  # fma, cmma or mma
     tile: Tile
@@ -53,22 +55,24 @@ class GemmConfig:
         return gemm
 
     def split(self, gpu: Gpu, gemm: Gemm, out: View, tiles: int, k: int) -> tuple[int, int]:
-        """The number of parts to sum `out` in, and the k of each."""
+        """The number of splits for split-K, and the k of each."""
         steps = ceil_div(k, gemm.k)
         strict = self.multiplier == "fma" and out.dtype == "float32"
         least = ceil_div(k, _LONGEST_STRICT_SUM if strict else _LONGEST_SUM)
-        parts, steps_each = split_sum(out, steps, max(least, parts_to_fill(gpu, gemm, tiles, k)))
-        return parts, steps_each * gemm.k
+        splits, steps_each = plan_split_k(
+            out, steps, max(least, splits_to_fill(gpu, gemm, tiles, k))
+        )
+        return splits, steps_each * gemm.k
 
 
 def resident_blocks(gpu: Gpu, gemm: Gemm) -> int:
     return max(1, min(gemm.resident_blocks, gpu.shared_bytes // gemm.shared_bytes))
 
 
-def parts_to_fill(gpu: Gpu, gemm: Gemm, tiles: int, k: int) -> int:
-    """Into how many parts to cut the sum, where the tiles alone would leave the device idle."""
+def splits_to_fill(gpu: Gpu, gemm: Gemm, tiles: int, k: int) -> int:
+    """How many splits of the sum fill the device, where the tiles alone would not."""
     room = gpu.multiprocessors * resident_blocks(gpu, gemm) // tiles
-    return max(1, min(room, ceil_div(k, gemm.k) // _MIN_PART_STEPS))
+    return max(1, min(room, ceil_div(k, gemm.k) // _MIN_SPLIT_STEPS))
 
 
 def _require_tensor_cores(gpu: Gpu, dtype: DType, tf32: bool) -> None:
@@ -85,8 +89,8 @@ def tile_count(tile: Tile, m: int, n: int) -> int:
     return ceil_div(m, tile.m) * ceil_div(n, tile.n)
 
 
-def plan_grid(tile: Tile, m: int, n: int, parts: int = 1) -> Grid:
+def plan_grid(tile: Tile, m: int, n: int, splits: int = 1) -> Grid:
     row_tiles = ceil_div(m, tile.m)
     band = max(size for size in range(1, _MAX_BAND_TILES + 1) if row_tiles % size == 0)
     bands, columns = divisor(row_tiles // band), divisor(ceil_div(n, tile.n))
-    return Grid(m, n, bands, columns, divisor(band), in_parts=parts > 1)
+    return Grid(m, n, bands, columns, divisor(band), is_split=splits > 1)

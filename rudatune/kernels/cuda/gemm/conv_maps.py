@@ -1,9 +1,9 @@
 """The three convolution passes as GEMMs. Channels are those of one group, in whole chunks.
 
-| pass    | a job per    | m            | n                | k                 |
+| pass    | a GEMM per   | m            | n                | k                 |
 | forward | group        | output pixel | out channel      | tap, in channel   |
 | dgrad   | group, phase | input pixel  | in channel       | tap, out channel  |
-| wgrad   | group, part  | out channel  | tap, in channel  | output pixel      |
+| wgrad   | group, split | out channel  | tap, in channel  | output pixel      |
 """
 
 from __future__ import annotations
@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import attrs
 
 from rudatune.kernels.cuda import window
-from rudatune.kernels.cuda.gemm.index_map import Box, Call, Job
-from rudatune.kernels.cuda.parameters import Divisor, Int32, divide, numba_type
-from rudatune.kernels.cuda.staging import Value, constant, minimum, select, settled
+from rudatune.kernels.cuda.gemm.index_map import Access, Box, GemmProblem, Params
+from rudatune.kernels.cuda.parameters import Divisor, Int32, divide
+from rudatune.kernels.cuda.tracing import Value, constant, minimum, opaque, select
 from rudatune.kernels.cuda.window import Axis, Phase
 
 
@@ -51,12 +51,10 @@ class _WindowMap:
     rank: int
     width: int  # elements in a chunk
     splits_k = False
+    shape_type = WindowShape
 
-    def shape_type(self) -> Any:
-        return numba_type(WindowShape, self.rank)
-
-    def _job(self, shape: WindowShape, group: Value, phases: list[Phase]) -> Job:
-        return Job(
+    def _job(self, shape: WindowShape, group: Value, phases: list[Phase]) -> GemmProblem:
+        return GemmProblem(
             k_begin=constant(0),
             k_end=window.tap_count(phases) * shape.tap_chunks.value * self.width,
             a_offset=group * shape.source.group,
@@ -65,146 +63,154 @@ class _WindowMap:
             details=GroupAndPhases(group, phases),
         )
 
-    def _unravel_k(self, call: Call, job: Job, k: Value) -> tuple[list[Value], Value]:
+    def _unravel_k(
+        self, params: Params, problem: GemmProblem, k: Value
+    ) -> tuple[list[Value], Value]:
         """The tap along each axis, and the chunk of channels."""
-        tap, chunk = divide(k // self.width, call.shape.tap_chunks)
-        return window.unravel_tap(job.details.phases, tap), chunk
+        tap, chunk = divide(k // self.width, params.shape.tap_chunks)
+        return window.unravel_tap(problem.details.phases, tap), chunk
 
-    def a_chunk(self, call: Call, job: Job, row: Value, k: Value) -> tuple[Value, Value]:
-        image, pixel = window.unravel_pixel(call.shape.axes, row)
-        tap, chunk = self._unravel_k(call, job, k)
+    def a_chunk(self, params: Params, problem: GemmProblem, row: Value, k: Value) -> Access:
+        image, pixel = window.unravel_pixel(params.shape.axes, row)
+        tap, chunk = self._unravel_k(params, problem, k)
         return window.source_chunk(
-            call.shape.axes,
-            job.details.phases,
-            (job.a_offset + image * call.shape.source.outer, pixel, row < call.grid.m),
-            (chunk, tap, k < job.k_end),
+            params.shape.axes,
+            problem.details.phases,
+            (problem.a_offset + image * params.shape.source.outer, pixel, row < params.grid.m),
+            (chunk, tap, k < problem.k_end),
         )
 
-    def out_row(self, call: Call, job: Job, row: Value) -> tuple[Value, Value]:
-        image, pixel = window.unravel_pixel(call.shape.axes, row)
-        offset, exists = window.result_chunk(call.shape.axes, job.details.phases, pixel)
-        offset += job.out_offset + image * call.shape.result.outer
-        return offset, exists & (row < call.grid.m)
+    def out_row(self, params: Params, problem: GemmProblem, row: Value) -> Access:
+        image, pixel = window.unravel_pixel(params.shape.axes, row)
+        offset, exists = window.result_chunk(params.shape.axes, problem.details.phases, pixel)
+        offset += problem.out_offset + image * params.shape.result.outer
+        return offset, exists & (row < params.grid.m)
 
-    def a_box(self, call: Call, job: Job, row: Value, k: Value) -> Box:
-        image, pixel = window.unravel_pixel(call.shape.axes, row)
-        tap, chunk = self._unravel_k(call, job, k)
+    def a_box(self, params: Params, problem: GemmProblem, row: Value, k: Value) -> Box:
+        image, pixel = window.unravel_pixel(params.shape.axes, row)
+        tap, chunk = self._unravel_k(params, problem, k)
         starts, reaches = [], []
-        for axis, own_pixel, own_tap in zip(call.shape.axes, pixel, tap, strict=True):
+        for axis, own_pixel, own_tap in zip(params.shape.axes, pixel, tap, strict=True):
             # TMA's taps only reach forward, so a dgrad's window starts at its last tap.
             back = minimum((axis.fewer_taps.value - 1) * axis.tap_step, 0)
             starts.append(axis.origin + back + own_pixel * axis.pixel_step)
             reaches.append(own_tap * axis.tap_step - back)
-        channel = job.details.group * call.shape.source_channels + chunk * self.width
+        channel = problem.details.group * params.shape.source_channels + chunk * self.width
         return Box([channel, *reversed(starts), image], reaches[::-1])
 
-    def _tap_and_channel(self, call: Call, k: Value) -> tuple[Value, Value]:
-        tap, chunk = divide(k // self.width, call.shape.tap_chunks)
+    def _tap_and_channel(self, params: Params, k: Value) -> Access:
+        tap, chunk = divide(k // self.width, params.shape.tap_chunks)
         return tap, chunk * self.width
 
 
 class ForwardMap(_WindowMap):
+    """The index map of the forward pass."""
+
     k_major = (True, True)
-    b_in_runs = False
+    b_consecutive_k = False
     has_bias = True
 
-    def job(self, shape: WindowShape, index: Value) -> Job:
+    def problem(self, shape: WindowShape, index: Value) -> GemmProblem:
         return self._job(shape, index, window.only_phase(shape.axes))
 
     def b_chunk(
-        self, call: Call, job: Job, column: Value, k: Value, further: int = 0
-    ) -> tuple[Value, Value]:
-        offset = job.b_offset + column * call.shape.weights.outer
-        return offset + k // self.width, k < select(column < call.grid.n, job.k_end, 0)
+        self, params: Params, problem: GemmProblem, column: Value, k: Value, extra: int = 0
+    ) -> Access:
+        offset = problem.b_offset + column * params.shape.weights.outer
+        return offset + k // self.width, k < select(column < params.grid.n, problem.k_end, 0)
 
-    def b_box(self, call: Call, job: Job, column: Value, k: Value) -> Box:
-        tap, channel = self._tap_and_channel(call, k)
-        return Box([channel, tap, job.details.group * call.shape.out_channels + column])
+    def b_box(self, params: Params, problem: GemmProblem, column: Value, k: Value) -> Box:
+        tap, channel = self._tap_and_channel(params, k)
+        return Box([channel, tap, problem.details.group * params.shape.out_channels + column])
 
-    def bias_offset(self, call: Call, job: Job) -> Value:
-        offset: Value = job.details.group * call.shape.bias_group_stride
+    def bias_offset(self, params: Params, problem: GemmProblem) -> Value:
+        offset: Value = problem.details.group * params.shape.bias_group_stride
         return offset
 
 
 class DgradMap(_WindowMap):
+    """The index map of the input's gradient."""
+
     k_major = (True, False)
-    b_in_runs = True
+    b_consecutive_k = True
     has_bias = False
 
-    def job(self, shape: WindowShape, index: Value) -> Job:
+    def problem(self, shape: WindowShape, index: Value) -> GemmProblem:
         return self._job(shape, *window.locate_phase(shape.axes, index))
 
     def b_chunk(
-        self, call: Call, job: Job, column: Value, k: Value, further: int = 0
-    ) -> tuple[Value, Value]:
-        shape = call.shape
-        tap, chunk = self._unravel_k(call, job, k)
+        self, params: Params, problem: GemmProblem, column: Value, k: Value, extra: int = 0
+    ) -> Access:
+        shape = params.shape
+        tap, chunk = self._unravel_k(params, problem, k)
         channel = chunk * self.width + k % self.width
-        offset = job.b_offset + column // self.width
-        offset += window.weight_offset(shape.axes, job.details.phases, tap)
+        offset = problem.b_offset + column // self.width
+        offset += window.weight_offset(shape.axes, problem.details.phases, tap)
         offset += channel * shape.weights.outer
         # The out channels of A are padded to whole chunks, and those of the weights are not.
-        exists = k < select(column < call.grid.n, job.k_end, 0)
-        valid = exists & (channel < shape.out_channels - further)
-        return settled(offset) + further * shape.weights.outer, valid
+        exists = k < select(column < params.grid.n, problem.k_end, 0)
+        valid = exists & (channel < shape.out_channels - extra)
+        return opaque(offset) + extra * shape.weights.outer, valid
 
-    def b_box(self, call: Call, job: Job, column: Value, k: Value) -> Box:
-        tap, channel = self._tap_and_channel(call, k)
-        return Box([column, tap, job.details.group * call.shape.out_channels + channel])
+    def b_box(self, params: Params, problem: GemmProblem, column: Value, k: Value) -> Box:
+        tap, channel = self._tap_and_channel(params, k)
+        return Box([column, tap, problem.details.group * params.shape.out_channels + channel])
 
 
 class WgradShape(NamedTuple):
+    """The sizes of a wgrad."""
+
     axes: tuple[Axis, ...]  # of the forward pass
     tap_chunks: Divisor  # of n, in one tap
     groups: Divisor
     pixels: Int32
-    part_pixels: Int32
+    split_pixels: Int32
     x: Strides
     out_grad: Strides  # its outer axis is the pixel, counted through all images
     result: Strides
-    part_stride: Int32
+    split_stride: Int32
 
 
 @attrs.frozen
 class WgradMap:
+    """The index map of the weights' gradient. B is gathered from the input."""
+
     rank: int
     width: int
     k_major = (False, False)
-    b_in_runs = False
+    b_consecutive_k = False
     has_bias = False
     splits_k = True
+    shape_type = WgradShape
 
-    def shape_type(self) -> Any:
-        return numba_type(WgradShape, self.rank)
-
-    def job(self, shape: WgradShape, index: Value) -> Job:
-        part, group = divide(index, shape.groups)
-        begin = minimum(part * shape.part_pixels, shape.pixels)
-        return Job(
+    def problem(self, shape: WgradShape, index: Value) -> GemmProblem:
+        split, group = divide(index, shape.groups)
+        begin = minimum(split * shape.split_pixels, shape.pixels)
+        return GemmProblem(
             k_begin=begin,
-            k_end=begin + minimum(shape.part_pixels, shape.pixels - begin),
+            k_end=begin + minimum(shape.split_pixels, shape.pixels - begin),
             a_offset=group * shape.out_grad.group,
             b_offset=group * shape.x.group,
-            out_offset=part * shape.part_stride + group * shape.result.group,
+            out_offset=split * shape.split_stride + group * shape.result.group,
             details=(),
         )
 
-    def a_chunk(self, call: Call, job: Job, row: Value, k: Value) -> tuple[Value, Value]:
-        offset = job.a_offset + row // self.width + k * call.shape.out_grad.outer
-        return offset, k < select(row < call.grid.m, job.k_end, 0)
+    def a_chunk(self, params: Params, problem: GemmProblem, row: Value, k: Value) -> Access:
+        offset = problem.a_offset + row // self.width + k * params.shape.out_grad.outer
+        return offset, k < select(row < params.grid.m, problem.k_end, 0)
 
     def b_chunk(
-        self, call: Call, job: Job, column: Value, k: Value, further: int = 0
-    ) -> tuple[Value, Value]:
-        axes, phases = call.shape.axes, window.only_phase(call.shape.axes)
-        tap, chunk = divide(column // self.width, call.shape.tap_chunks)
+        self, params: Params, problem: GemmProblem, column: Value, k: Value, extra: int = 0
+    ) -> Access:
+        axes, phases = params.shape.axes, window.only_phase(params.shape.axes)
+        tap, chunk = divide(column // self.width, params.shape.tap_chunks)
         image, pixel = window.unravel_pixel(axes, k)
         return window.source_chunk(
             axes,
             phases,
-            (image * call.shape.x.outer, pixel, k < job.k_end),
-            (job.b_offset + chunk, window.unravel_tap(phases, tap), column < call.grid.n),
+            (image * params.shape.x.outer, pixel, k < problem.k_end),
+            (problem.b_offset + chunk, window.unravel_tap(phases, tap), column < params.grid.n),
         )
 
-    def out_row(self, call: Call, job: Job, row: Value) -> tuple[Value, Value]:
-        return job.out_offset + row * call.shape.result.outer, row < call.grid.m
+    def out_row(self, params: Params, problem: GemmProblem, row: Value) -> Access:
+        return problem.out_offset + row * params.shape.result.outer, row < params.grid.m

@@ -3,30 +3,24 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 from rudatune.errors import Unsupported
 from rudatune.kernels.cuda import window
 from rudatune.kernels.cuda.elements import chunk_length
+from rudatune.kernels.cuda.gemm import conv_maps as maps
 from rudatune.kernels.cuda.gemm.config import GemmConfig, plan_grid, tile_count
-from rudatune.kernels.cuda.gemm.conv_maps import (
-    DgradMap,
-    ForwardMap,
-    Strides,
-    WgradMap,
-    WgradShape,
-    WindowShape,
-)
-from rudatune.kernels.cuda.gemm.index_map import IndexMap
 from rudatune.kernels.cuda.gemm.main_loop import Gemm
 from rudatune.kernels.cuda.instructions import CHUNK
 from rudatune.kernels.cuda.parameters import divisor, round_up
-from rudatune.kernels.cuda.plans import MAX_INDEX, Gpu, Plan, TensorMap, View
-from rudatune.kernels.cuda.repack import chunked, deliver, landing
+from rudatune.kernels.cuda.plans import MAX_INDEX, Gpu, LaunchPlan, TensorMap, View
+from rudatune.kernels.cuda.repack import chunked, kernel_output, unpack_output
 from rudatune.kernels.tasks import ConvPass, ConvProblem, ConvTask, DType
 
 # The bits in which an im2col tensor map holds a corner, and a copy a tap, by spatial axes.
 _IM2COL_BITS = {2: 8, 3: 5}
 _IM2COL_MAX_STRIDE = 8
+_MAPS: dict[str, Any] = {"forward": maps.ForwardMap, "dgrad": maps.DgradMap, "wgrad": maps.WgradMap}
 
 
 def conv_variant(
@@ -34,21 +28,16 @@ def conv_variant(
 ) -> Gemm:
     if conv_pass == "wgrad" and config.loader == "tma":
         raise Unsupported("wgrad has no TMA loader")
-    rank, width = window.kernel_rank(spatial_axes), chunk_length(dtype)
-    index_maps: dict[str, IndexMap] = {
-        "forward": ForwardMap(rank, width),
-        "dgrad": DgradMap(rank, width),
-        "wgrad": WgradMap(rank, width),
-    }
-    return config.variant(gpu, index_maps[conv_pass], dtype, tf32)
+    index_map = _MAPS[conv_pass](window.kernel_rank(spatial_axes), chunk_length(dtype))
+    return config.variant(gpu, index_map, dtype, tf32)
 
 
-def plan_conv(gpu: Gpu, config: GemmConfig, task: ConvTask) -> Plan:
+def plan_conv(gpu: Gpu, config: GemmConfig, task: ConvTask) -> LaunchPlan:
     spatial_axes = len(task.problem.kernel)
     gemm = conv_variant(gpu, config, task.conv_pass, spatial_axes, task.dtype, task.tf32)
     views = window.operands(task, window.kernel_rank(spatial_axes))
     window.require_32_bit_window(task.problem, views)
-    plan = Plan(gpu)
+    plan = LaunchPlan(gpu)
     if task.conv_pass == "wgrad":
         _plan_wgrad(plan, config, gemm, task.problem, views)
     else:
@@ -56,20 +45,20 @@ def plan_conv(gpu: Gpu, config: GemmConfig, task: ConvTask) -> Plan:
     return plan
 
 
-def _activation_strides(view: View) -> Strides:
-    return Strides(outer=view.chunk_strides[0], group=view.chunk_strides[-1])
+def _activation_strides(view: View) -> maps.Strides:
+    return maps.Strides(outer=view.chunk_strides[0], group=view.chunk_strides[-1])
 
 
 def _plan_window(
-    plan: Plan, gemm: Gemm, problem: ConvProblem, views: window.Operands, *, backward: bool
+    plan: LaunchPlan, gemm: Gemm, problem: ConvProblem, views: window.Operands, *, backward: bool
 ) -> None:
     source, result = (views.y, views.x) if backward else (views.x, views.y)
     by_tma = gemm.loader == "tma"
     source = chunked(plan, source, dense=by_tma and not _suits_im2col(source))
     weights = chunked(plan, views.weights, dense=True)
     bias = views.bias and chunked(plan, views.bias)
-    landed = landing(plan, result)
-    target = landed.first()
+    output = kernel_output(plan, result)
+    target = output.first()
 
     axes = window.plan_axes(problem, source, target, weights.chunk_strides[2:], backward=backward)
     # A TMA copy stays within one tap, so there each tap takes a whole number of steps.
@@ -77,13 +66,13 @@ def _plan_window(
     m, n = problem.batch * math.prod(axis.pixels.value for axis in axes), target.shape[-1]
     if math.prod(problem.kernel) * tap_length > MAX_INDEX:
         raise Unsupported("it indexes in 32 bits, and the sum has more terms than that")
-    shape = WindowShape(
+    shape = maps.WindowShape(
         axes=axes,
         tap_chunks=divisor(tap_length // chunk_length(source.dtype)),
         source_channels=source.shape[-1],
         out_channels=weights.shape[1],
         source=_activation_strides(source),
-        weights=Strides(outer=weights.chunk_strides[1], group=weights.chunk_strides[0]),
+        weights=maps.Strides(outer=weights.chunk_strides[1], group=weights.chunk_strides[0]),
         result=_activation_strides(target),
         bias_group_stride=bias.chunk_strides[0] if bias else 0,
     )
@@ -93,37 +82,37 @@ def _plan_window(
         inputs = _im2col(gemm, problem, source, axes), _weight_boxes(gemm, weights)
     # Forward reads a line of weights for each column, so its columns end with the weights.
     grid = plan_grid(gemm.tile, m, n if backward else weights.shape[1])
-    jobs = problem.groups * math.prod(axis.phases.value for axis in axes)
-    blocks = jobs * tile_count(gemm.tile, grid.m, grid.n)
+    problems = problem.groups * math.prod(axis.phases.value for axis in axes)
+    blocks = problems * tile_count(gemm.tile, grid.m, grid.n)
     plan.launch(gemm, blocks, (*inputs, bias, target), grid, shape)
-    deliver(plan, landed, result)
+    unpack_output(plan, output, result)
 
 
 def _plan_wgrad(
-    plan: Plan, config: GemmConfig, gemm: Gemm, problem: ConvProblem, views: window.Operands
+    plan: LaunchPlan, config: GemmConfig, gemm: Gemm, problem: ConvProblem, views: window.Operands
 ) -> None:
     x, out_grad = chunked(plan, views.x), chunked(plan, views.y, dense=True)
     m, n = views.weights.shape[1], math.prod(problem.kernel) * x.shape[-1]
     pixels = problem.batch * math.prod(problem.out_spatial)
     tiles = problem.groups * tile_count(gemm.tile, m, n)
-    parts, part_pixels = config.split(plan.gpu, gemm, views.weights, tiles, pixels)
-    landed = landing(plan, views.weights, parts, dense=True)
-    part_stride, group_stride, row_stride, *tap_strides = landed.chunk_strides
+    splits, split_pixels = config.split(plan.gpu, gemm, views.weights, tiles, pixels)
+    output = kernel_output(plan, views.weights, splits, dense=True)
+    split_stride, group_stride, row_stride, *tap_strides = output.chunk_strides
     pixel_stride = problem.groups * out_grad.shape[-1] * out_grad.itemsize // CHUNK
-    shape = WgradShape(
+    shape = maps.WgradShape(
         axes=window.plan_axes(problem, x, out_grad, tap_strides, backward=False),
         tap_chunks=divisor(x.shape[-1] // chunk_length(x.dtype)),
         groups=divisor(problem.groups),
         pixels=pixels,
-        part_pixels=part_pixels,
+        split_pixels=split_pixels,
         x=_activation_strides(x),
-        out_grad=Strides(outer=pixel_stride, group=out_grad.chunk_strides[-1]),
-        result=Strides(outer=row_stride, group=group_stride),
-        part_stride=part_stride,
+        out_grad=maps.Strides(outer=pixel_stride, group=out_grad.chunk_strides[-1]),
+        result=maps.Strides(outer=row_stride, group=group_stride),
+        split_stride=split_stride,
     )
-    grid = plan_grid(gemm.tile, m, n, parts)
-    plan.launch(gemm, parts * tiles, (out_grad, x, None, landed), grid, shape)
-    deliver(plan, landed, views.weights)
+    grid = plan_grid(gemm.tile, m, n, splits)
+    plan.launch(gemm, splits * tiles, (out_grad, x, None, output), grid, shape)
+    unpack_output(plan, output, views.weights)
 
 
 def _suits_im2col(source: View) -> bool:

@@ -1,6 +1,6 @@
 """What an operation tells the main loop: where its GEMM's elements are.
 
-An operation is a number of jobs (groups, phases, batch entries, parts of the sum), each a GEMM
+An operation is a batch of GEMM problems (groups, phases, batch entries, splits), each of the form
 `out[m, n] = a[m, k] @ b[k, n]`. Rows, columns and k count elements; offsets count chunks.
 The functions are pure. The compiler moves what does not depend on k out of the loop.
 """
@@ -11,39 +11,43 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 from rudatune.kernels.cuda.parameters import Divisor, Int32
-from rudatune.kernels.cuda.staging import Value
+from rudatune.kernels.cuda.tracing import Value
+
+Access = tuple[Value, Value]  # a chunk's offset or address, and whether it is in bounds
 
 
 class Grid(NamedTuple):
-    """How blocks cover the jobs. They go down a band of tiles first, which L2 then holds."""
+    """How blocks map to tiles. They go down a band of row tiles first, for reuse in L2."""
 
     m: Int32
     n: Int32
     bands: Divisor
     column_tiles: Divisor
     band_tiles: Divisor
-    in_parts: Int32  # whether the jobs write unrounded parts of a sum
+    is_split: Int32  # whether blocks write unrounded partial sums, for split-K
 
 
-class Job(NamedTuple):
+class GemmProblem(NamedTuple):
+    """One GEMM of the batch: its range of k, and where its operands start."""
+
     k_begin: Value
     k_end: Value
     a_offset: Value
     b_offset: Value
     out_offset: Value
-    details: Any  # the index map's own
+    details: Any  # specific to the index map
 
 
-class Block(NamedTuple):
-    """One block's work: a tile of one job."""
+class WorkTile(NamedTuple):
+    """One block's work: an output tile of one problem, and the steps of its main loop."""
 
-    job: Job
+    problem: GemmProblem
     row: Value
     column: Value
     steps: Value
 
 
-class Call(NamedTuple):
+class Params(NamedTuple):
     """A kernel's parameters. `a` and `b` are addresses, or those of tensor maps."""
 
     a: Value
@@ -51,7 +55,7 @@ class Call(NamedTuple):
     bias: Value
     out: Value
     grid: Grid
-    shape: Any  # the index map's own
+    shape: Any  # specific to the index map
 
 
 class Box(NamedTuple):
@@ -62,13 +66,15 @@ class Box(NamedTuple):
 
 
 class IndexMap(Protocol):
+    """Maps an operation's GEMM coordinates to addresses in its arrays."""
+
     @property
     def k_major(self) -> tuple[bool, bool]:
         """For A and for B, whether its chunks run along k."""
 
     @property
-    def b_in_runs(self) -> bool:
-        """Whether consecutive k of B share so much index arithmetic that one thread takes them."""
+    def b_consecutive_k(self) -> bool:
+        """Whether a thread loads consecutive k of B, which then share their index arithmetic."""
 
     @property
     def has_bias(self) -> bool: ...
@@ -76,30 +82,37 @@ class IndexMap(Protocol):
     @property
     def splits_k(self) -> bool: ...
 
-    def shape_type(self) -> Any:
-        """The Numba type of `Call.shape`."""
+    @property
+    def shape_type(self) -> type:
+        """The class of `Params.shape`."""
 
-    def job(self, shape: Any, index: Value) -> Job: ...
+    @property
+    def rank(self) -> int:
+        """The length of the shape's per-axis fields."""
 
-    def a_chunk(self, call: Call, job: Job, row: Value, k: Value) -> tuple[Value, Value]:
-        """The offset of the chunk that starts at `a[row, k]`, and whether it is not just zeros."""
+    def problem(self, shape: Any, index: Value) -> GemmProblem: ...
+
+    def a_chunk(self, params: Params, problem: GemmProblem, row: Value, k: Value) -> Access:
+        """The chunk that starts at `a[row, k]`."""
 
     def b_chunk(
-        self, call: Call, job: Job, column: Value, k: Value, further: int = 0
-    ) -> tuple[Value, Value]:
-        """The same for `b[k + further, column]`. Only a map that takes B in runs gets `further`."""
+        self, params: Params, problem: GemmProblem, column: Value, k: Value, extra: int = 0
+    ) -> Access:
+        """The same for `b[k + extra, column]`. `extra` is 0 unless `b_consecutive_k`."""
 
-    def out_row(self, call: Call, job: Job, row: Value) -> tuple[Value, Value]:
+    def out_row(self, params: Params, problem: GemmProblem, row: Value) -> Access:
         """The offset of `out[row, 0]`, and whether there is such a row."""
 
 
 class BiasMap(Protocol):
-    def bias_offset(self, call: Call, job: Job) -> Value: ...
+    """An index map whose epilogue adds a bias."""
+
+    def bias_offset(self, params: Params, problem: GemmProblem) -> Value: ...
 
 
 class BoxMap(Protocol):
     """An index map that TMA can follow."""
 
-    def a_box(self, call: Call, job: Job, row: Value, k: Value) -> Box: ...
+    def a_box(self, params: Params, problem: GemmProblem, row: Value, k: Value) -> Box: ...
 
-    def b_box(self, call: Call, job: Job, column: Value, k: Value) -> Box: ...
+    def b_box(self, params: Params, problem: GemmProblem, column: Value, k: Value) -> Box: ...

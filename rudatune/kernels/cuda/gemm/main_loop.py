@@ -8,20 +8,15 @@ from typing import Any
 import attrs
 
 from rudatune.kernels.cuda import instructions as isa
-from rudatune.kernels.cuda.compiler import Source
+from rudatune.kernels.cuda.compiler import KernelSource
 from rudatune.kernels.cuda.elements import Element
 from rudatune.kernels.cuda.gemm.epilogue import epilogue_bytes, store_results
-from rudatune.kernels.cuda.gemm.index_map import Block, Call, Grid, IndexMap
-from rudatune.kernels.cuda.gemm.loaders import BARRIER_BYTES, LOADERS, Loader, Turn
+from rudatune.kernels.cuda.gemm.index_map import Grid, IndexMap, Params, WorkTile
+from rudatune.kernels.cuda.gemm.loaders import BARRIER_BYTES, LOADERS, Loader, PipelineState
 from rudatune.kernels.cuda.gemm.multipliers import MULTIPLIERS, Fragments, Multiplier, Registers
 from rudatune.kernels.cuda.gemm.tiling import SharedTile, Tile
-from rudatune.kernels.cuda.parameters import ADDRESS, numba_type, round_up, unravel
-from rudatune.kernels.cuda.staging import (
-    TENSOR_MAP,
-    Value,
-    pass_tensor_maps_by_value,
-    staged,
-)
+from rudatune.kernels.cuda.parameters import round_up, unravel
+from rudatune.kernels.cuda.tracing import Value, pass_tensor_maps_by_value, traced
 
 _SWIZZLE_ALIGNMENT = 1024
 _REGISTER_FILE = 65536
@@ -30,15 +25,13 @@ _ADDRESSING_REGISTERS = 72
 
 @attrs.frozen(kw_only=True)
 class Gemm:
+    """A GEMM kernel variant: an index map, a loader and a multiplier, for one tile and dtype."""
+
     index_map: IndexMap
     loader: str
     multiplier: str
     tile: Tile
     element: Element
-
-    @property
-    def arch(self) -> int:
-        return self.element.arch
 
     @property
     def threads(self) -> int:
@@ -56,11 +49,11 @@ class Gemm:
 
     @property
     def data_registers(self) -> int:
-        """What a thread needs for its sums, two slices of fragments, and chunks on their way."""
+        """A thread's registers for accumulators, two slices of fragments and loads in flight."""
         tile = self.tile
-        sums = tile.m * tile.n * self.element.sums.size // 4 // tile.threads
+        accum = tile.m * tile.n * self.element.accum.size // 4 // tile.threads
         chunks = (tile.m + tile.n) * tile.k_bytes // 4 // tile.threads
-        return sums + 2 * self._multiplier().fragment_registers + chunks * (self.loader == "sync")
+        return accum + 2 * self._multiplier().fragment_registers + chunks * (self.loader == "sync")
 
     @property
     def resident_blocks(self) -> int:
@@ -82,24 +75,21 @@ class Gemm:
             tiles.append(shared)
         return tiles[0], tiles[1]
 
-    def source(self) -> Source:
-        operand = TENSOR_MAP if self.loader == "tma" else ADDRESS
-        shapes = numba_type(Grid), self.index_map.shape_type()
+    def source(self) -> KernelSource:
+        maps = 2 if self.loader == "tma" else 0
         operation = type(self.index_map).__name__.removesuffix("Map").lower()
-        return Source(
-            f"{operation}_{self.loader}_{self.multiplier}_{self.tile.m}x{self.tile.n}",
-            _main_loop(self, self._loader(), self._multiplier()),
-            (operand, operand, ADDRESS, ADDRESS, *shapes),
-            self.resident_blocks,
-        )
+        name = f"{operation}_{self.loader}_{self.multiplier}_{self.tile.m}x{self.tile.n}"
+        kernel = _main_loop(self, self._loader(), self._multiplier())
+        structs, rank = (Grid, self.index_map.shape_type), self.index_map.rank
+        return KernelSource(name, kernel, 4 - maps, structs, rank, maps, self.resident_blocks)
 
     def _loader(self) -> Loader:
         a, b = self.shared_tiles()
         stage_bytes = round_up(b.end, _SWIZZLE_ALIGNMENT)
         # The epilogue reuses the stages' memory.
         barriers = max(self.tile.stages * stage_bytes, epilogue_bytes(self.tile, self.element))
-        parts = self.tile, self.element, self.index_map, a, b, stage_bytes, barriers
-        return LOADERS[self.loader](*parts)
+        fields = self.tile, self.element, self.index_map, a, b, stage_bytes, barriers
+        return LOADERS[self.loader](*fields)
 
     def _multiplier(self) -> Multiplier:
         return MULTIPLIERS[self.multiplier](self.tile, self.element, *self.shared_tiles())
@@ -108,76 +98,76 @@ class Gemm:
 def _main_loop(gemm: Gemm, loader: Loader, multiplier: Multiplier) -> Any:
     """The kernel. It overlaps two things with the multiplies of each step.
 
-    Shared memory is a ring of stages, and the loader fills the one that was used last, for a
-    step `stages - 1` ahead. Fragments are loaded a slice ahead, also across the barrier.
+    The loader prefetches into the stage that was read last, for the step `stages - 1` ahead.
+    Fragments are loaded one slice ahead, also across the barrier.
     """
     tile, index_map = gemm.tile, gemm.index_map
 
-    @staged
-    def locate(*parameters: Any) -> tuple[Call, Block]:
+    @traced
+    def locate(*parameters: Any) -> tuple[Params, WorkTile]:
         if gemm.loader == "tma":
-            pass_tensor_maps_by_value(2, gemm.arch)
-        call = Call(*parameters)
-        lengths = call.grid.bands, call.grid.column_tiles, call.grid.band_tiles
+            pass_tensor_maps_by_value(2, gemm.element.arch)
+        params = Params(*parameters)
+        lengths = params.grid.bands, params.grid.column_tiles, params.grid.band_tiles
         index, band, column_tile, in_band = unravel(isa.block_index(), lengths)
-        job = index_map.job(call.shape, index)
-        row_tile = band * call.grid.band_tiles.value + in_band
-        steps = (job.k_end - job.k_begin + (gemm.k - 1)) // gemm.k
-        return call, Block(job, row_tile * tile.m, column_tile * tile.n, steps)
+        problem = index_map.problem(params.shape, index)
+        row_tile = band * params.grid.band_tiles.value + in_band
+        steps = (problem.k_end - problem.k_begin + (gemm.k - 1)) // gemm.k
+        return params, WorkTile(problem, row_tile * tile.m, column_tile * tile.n, steps)
 
-    @staged
-    def fill_ring(call: Call, block: Block) -> tuple[Turn, Turn]:
-        turns = [loader.turn(step) for step in range(tile.stages)]
+    @traced
+    def prologue(params: Params, work: WorkTile) -> tuple[PipelineState, PipelineState]:
+        states = [loader.state(step) for step in range(tile.stages)]
         loader.open()
-        for turn in turns[:-1]:
-            loader.finish(turn, loader.fetch(call, block, turn))
-        return turns[0], turns[-1]
+        for state in states[:-1]:
+            loader.finish(state, loader.fetch(params, work, state))
+        return states[0], states[-1]
 
-    @staged
-    def load_slice_0(block: Block, turn: Turn) -> Fragments:
-        loader.wait(block, turn)
-        isa.sync_block()  # the stage has come for all, and all have left the one before
-        return multiplier.load(turn.address, 0)
+    @traced
+    def load_slice_0(work: WorkTile, state: PipelineState) -> Fragments:
+        loader.wait(work, state)
+        isa.sync_block()  # every thread's copies have arrived, and the previous stage is free
+        return multiplier.load(state.address, 0)
 
-    @staged
-    def load_slice_1(turn: Turn) -> Fragments:
-        return multiplier.load(turn.address, 1)
+    @traced
+    def load_slice_1(state: PipelineState) -> Fragments:
+        return multiplier.load(state.address, 1)
 
-    @staged
+    @traced
     def multiply_all_but_last(
-        sums: Registers, first: Fragments, second: Fragments, turn: Turn
+        accum: Registers, first: Fragments, second: Fragments, state: PipelineState
     ) -> tuple[Registers, Fragments]:
-        sums, current = multiplier.multiply(sums, first), second
+        accum, current = multiplier.multiply(accum, first), second
         for index in range(2, multiplier.slices):
-            ahead = multiplier.load(turn.address, index)
-            sums, current = multiplier.multiply(sums, current), ahead
-        return sums, current
+            ahead = multiplier.load(state.address, index)
+            accum, current = multiplier.multiply(accum, current), ahead
+        return accum, current
 
-    @staged
-    def release_ring() -> None:
+    @traced
+    def drain() -> None:
         loader.close()
         isa.sync_block()
 
-    zeros, multiply = staged(multiplier.zeros), staged(multiplier.multiply)
-    fetch, finish_fetch = staged(loader.fetch), staged(loader.finish)
-    following = staged(loader.following)
-    store = staged(functools.partial(store_results, multiplier, index_map))
+    zeros, multiply = traced(multiplier.zeros), traced(multiplier.multiply)
+    fetch, commit = traced(loader.fetch), traced(loader.finish)
+    advance = traced(loader.advance)
+    store = traced(functools.partial(store_results, multiplier, index_map))
 
     def kernel(a: Value, b: Value, bias: Value, out: Value, grid: Grid, shape: Any) -> None:
         # a: [m, k]; b: [k, n]; bias: [n], or null; out: [m, n]; each as the index map finds it
-        call, block = locate(a, b, bias, out, grid, shape)
-        reading, writing = fill_ring(call, block)
-        sums = zeros()
-        first = load_slice_0(block, reading)
-        while reading.step < block.steps:
+        params, work = locate(a, b, bias, out, grid, shape)
+        reading, writing = prologue(params, work)
+        accum = zeros()
+        first = load_slice_0(work, reading)
+        while reading.step < work.steps:
             second = load_slice_1(reading)
-            in_flight = fetch(call, block, writing)
-            sums, last = multiply_all_but_last(sums, first, second, reading)
-            finish_fetch(writing, in_flight)
-            reading, writing = following(reading), following(writing)
-            first = load_slice_0(block, reading)
-            sums = multiply(sums, last)
-        release_ring()
-        store(call, block, sums)
+            in_flight = fetch(params, work, writing)
+            accum, last = multiply_all_but_last(accum, first, second, reading)
+            commit(writing, in_flight)
+            reading, writing = advance(reading), advance(writing)
+            first = load_slice_0(work, reading)
+            accum = multiply(accum, last)
+        drain()
+        store(params, work, accum)
 
     return kernel

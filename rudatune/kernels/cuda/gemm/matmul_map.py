@@ -1,16 +1,16 @@
-"""A batched matmul as a GEMM: one job for each batch entry and part of the sum."""
+"""A batched matmul as a GEMM: one problem for each batch entry and split."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import attrs
 
-from rudatune.kernels.cuda.gemm.index_map import Box, Call, Job
-from rudatune.kernels.cuda.parameters import Divisor, Int32, divisor, numba_type, unravel
+from rudatune.kernels.cuda.gemm.index_map import Access, Box, GemmProblem, Params
+from rudatune.kernels.cuda.parameters import Divisor, Int32, divisor, unravel
 from rudatune.kernels.cuda.plans import View
-from rudatune.kernels.cuda.staging import Value, constant, minimum, select
+from rudatune.kernels.cuda.tracing import Value, constant, minimum, select
 
 BATCH_AXES = 2
 
@@ -23,17 +23,19 @@ class BatchAxis(NamedTuple):
 
 
 class MatmulShape(NamedTuple):
+    """The sizes of a batched matmul. Strides are in chunks."""
+
     batch: tuple[BatchAxis, ...]
     k: Int32
-    part_k: Int32
+    split_k: Int32
     a_line_stride: Int32
     b_line_stride: Int32
     out_row_stride: Int32
-    part_stride: Int32
+    split_stride: Int32
 
 
 def matmul_shape(
-    views: Sequence[View], part_stride: int, k: int, part_k: int, *, out_unit: int
+    views: Sequence[View], split_stride: int, k: int, split_k: int, *, out_unit: int
 ) -> MatmulShape:
     """For chunked `a` and `b`. The strides of `out` are given in units of `out_unit` bytes."""
     a, b, out = views
@@ -43,65 +45,68 @@ def matmul_shape(
     axes = zip(map(divisor, out.shape[:-2]), a_strides, b_strides, out_strides, strict=True)
     batch = tuple(BatchAxis(*axis) for axis in axes)
     return MatmulShape(
-        batch, k, part_k, a_line_stride, b_line_stride, out_row_stride, part_stride // out_unit
+        batch, k, split_k, a_line_stride, b_line_stride, out_row_stride, split_stride // out_unit
     )
 
 
-def locate_job(shape: MatmulShape, index: Value) -> Job:
-    """The job's details are its batch coordinates."""
-    part, *entry = unravel(index, [axis.length for axis in shape.batch])
-    a_offset, b_offset, out_offset = constant(0), constant(0), part * shape.part_stride
+def locate_problem(shape: MatmulShape, index: Value) -> GemmProblem:
+    """The problem's details are its batch coordinates."""
+    split, *entry = unravel(index, [axis.length for axis in shape.batch])
+    a_offset, b_offset, out_offset = constant(0), constant(0), split * shape.split_stride
     for axis, coordinate in zip(shape.batch, entry, strict=True):
         a_offset += coordinate * axis.a_stride
         b_offset += coordinate * axis.b_stride
         out_offset += coordinate * axis.out_stride
-    begin = minimum(part * shape.part_k, shape.k)
-    end = begin + minimum(shape.part_k, shape.k - begin)
-    return Job(begin, end, a_offset, b_offset, out_offset, entry)
+    begin = minimum(split * shape.split_k, shape.k)
+    end = begin + minimum(shape.split_k, shape.k - begin)
+    return GemmProblem(begin, end, a_offset, b_offset, out_offset, entry)
 
 
 @attrs.frozen
 class MatmulMap:
+    """The index map of a batched matmul."""
+
     k_major: tuple[bool, bool]
     width: int  # elements in a chunk
-    b_in_runs = False
+    b_consecutive_k = False
     has_bias = False
     splits_k = True
+    shape_type = MatmulShape
+    rank = BATCH_AXES
 
-    def shape_type(self) -> Any:
-        return numba_type(MatmulShape, BATCH_AXES)
+    def problem(self, shape: MatmulShape, index: Value) -> GemmProblem:
+        return locate_problem(shape, index)
 
-    def job(self, shape: MatmulShape, index: Value) -> Job:
-        return locate_job(shape, index)
-
-    def a_chunk(self, call: Call, job: Job, row: Value, k: Value) -> tuple[Value, Value]:
-        offset = self._offset(0, job.a_offset, call.shape.a_line_stride, row, k)
-        return offset, k < select(row < call.grid.m, job.k_end, 0)
+    def a_chunk(self, params: Params, problem: GemmProblem, row: Value, k: Value) -> Access:
+        offset = self._offset(0, problem.a_offset, params.shape.a_line_stride, row, k)
+        return offset, k < select(row < params.grid.m, problem.k_end, 0)
 
     def b_chunk(
-        self, call: Call, job: Job, column: Value, k: Value, further: int = 0
-    ) -> tuple[Value, Value]:
-        offset = self._offset(1, job.b_offset, call.shape.b_line_stride, column, k)
-        return offset, k < select(column < call.grid.n, job.k_end, 0)
+        self, params: Params, problem: GemmProblem, column: Value, k: Value, extra: int = 0
+    ) -> Access:
+        offset = self._offset(1, problem.b_offset, params.shape.b_line_stride, column, k)
+        return offset, k < select(column < params.grid.n, problem.k_end, 0)
 
-    def out_row(self, call: Call, job: Job, row: Value) -> tuple[Value, Value]:
-        return job.out_offset + row * call.shape.out_row_stride, row < call.grid.m
+    def out_row(self, params: Params, problem: GemmProblem, row: Value) -> Access:
+        return problem.out_offset + row * params.shape.out_row_stride, row < params.grid.m
 
-    def a_box(self, call: Call, job: Job, row: Value, k: Value) -> Box:
-        return self._box(0, job, [axis.a_stride for axis in call.shape.batch], row, k)
+    def a_box(self, params: Params, problem: GemmProblem, row: Value, k: Value) -> Box:
+        return self._box(0, problem, [axis.a_stride for axis in params.shape.batch], row, k)
 
-    def b_box(self, call: Call, job: Job, column: Value, k: Value) -> Box:
-        return self._box(1, job, [axis.b_stride for axis in call.shape.batch], column, k)
+    def b_box(self, params: Params, problem: GemmProblem, column: Value, k: Value) -> Box:
+        return self._box(1, problem, [axis.b_stride for axis in params.shape.batch], column, k)
 
     def _offset(self, operand: int, first: Value, stride: Value, across: Value, k: Value) -> Value:
         if self.k_major[operand]:
             return first + across * stride + k // self.width
         return first + across // self.width + k * stride
 
-    def _box(self, operand: int, job: Job, strides: list[Value], across: Value, k: Value) -> Box:
+    def _box(
+        self, operand: int, problem: GemmProblem, strides: list[Value], across: Value, k: Value
+    ) -> Box:
         # The tensor map gives a broadcast axis the length 1.
         entry = [
             select(~stride.equals(0), coordinate, 0)
-            for coordinate, stride in zip(job.details, strides, strict=True)
+            for coordinate, stride in zip(problem.details, strides, strict=True)
         ]
         return Box([*((k, across) if self.k_major[operand] else (across, k)), *reversed(entry)])

@@ -13,13 +13,13 @@ from rudatune.kernels.cuda.instructions import CHUNK
 from rudatune.kernels.cuda.matrices import fold_batch_into_rows, matrices, runs_along_k
 from rudatune.kernels.cuda.plans import (
     Gpu,
-    Plan,
+    LaunchPlan,
     TensorMap,
     View,
     fit_leading_axes,
     require_32_bit_indices,
 )
-from rudatune.kernels.cuda.repack import chunked, deliver, landing
+from rudatune.kernels.cuda.repack import chunked, kernel_output, unpack_output
 from rudatune.kernels.tasks import DType, MatmulTask
 
 
@@ -29,7 +29,7 @@ def matmul_variant(
     return config.variant(gpu, MatmulMap(k_major, chunk_length(dtype)), dtype, tf32)
 
 
-def plan_matmul(gpu: Gpu, config: GemmConfig, task: MatmulTask) -> Plan:
+def plan_matmul(gpu: Gpu, config: GemmConfig, task: MatmulTask) -> LaunchPlan:
     a, b, out = matrices(task)
     k_major = runs_along_k(a), runs_along_k(b)
     gemm = matmul_variant(gpu, config, k_major, task.dtype, task.tf32)
@@ -37,25 +37,25 @@ def plan_matmul(gpu: Gpu, config: GemmConfig, task: MatmulTask) -> Plan:
     a, b, out = fold_batch_into_rows(a, b, out)
     *batch, m, n = out.shape
 
-    plan, by_tma = Plan(gpu), config.loader == "tma"
+    plan, by_tma = LaunchPlan(gpu), config.loader == "tma"
     lines = [
         view if along_k else view.moved(-1, -2)
         for view, along_k in zip((a, b), k_major, strict=True)
     ]
     a, b = (chunked(plan, view, dense=by_tma and not _suits_tma(view)) for view in lines)
     tiles = tile_count(gemm.tile, m, n)
-    parts, part_k = config.split(gpu, gemm, out, math.prod(batch) * tiles, task.k)
-    landed = landing(plan, out, parts)
+    splits, split_k = config.split(gpu, gemm, out, math.prod(batch) * tiles, task.k)
+    output = kernel_output(plan, out, splits)
 
-    grid = plan_grid(gemm.tile, m, n, parts)
-    for piece in fit_leading_axes([a, b, landed.first()], 2, BATCH_AXES):
-        shape = matmul_shape(piece, landed.strides[0], task.k, part_k, out_unit=CHUNK)
+    grid = plan_grid(gemm.tile, m, n, splits)
+    for piece in fit_leading_axes([a, b, output.first()], 2, BATCH_AXES):
+        shape = matmul_shape(piece, output.strides[0], task.k, split_k, out_unit=CHUNK)
         inputs: list[View | TensorMap] = [*piece[:2]]
         if by_tma:
             inputs = [_boxes(*pair) for pair in zip(piece[:2], gemm.shared_tiles(), strict=True)]
-        blocks = parts * math.prod(piece[2].shape[:-2]) * tiles
+        blocks = splits * math.prod(piece[2].shape[:-2]) * tiles
         plan.launch(gemm, blocks, (*inputs, None, piece[2]), grid, shape)
-    deliver(plan, landed, out)
+    unpack_output(plan, output, out)
     return plan
 
 

@@ -1,8 +1,8 @@
 """Three ways for a warp to multiply its part of the tiles in shared memory.
 
 A step is cut along k into slices. `load` brings one slice's fragments into registers, and
-`multiply` adds their product to the sums. At the end `spill` writes 16 rows of sums at a time to
-shared memory, row-major, so that the epilogue need not know which thread held which.
+`multiply` adds their product to the accumulators. At the end `store_subtile` writes 16 rows of them
+to shared memory, row-major, so that the epilogue need not know which thread held which.
 """
 
 from __future__ import annotations
@@ -16,20 +16,22 @@ from rudatune.kernels.cuda import instructions as isa
 from rudatune.kernels.cuda.elements import Element
 from rudatune.kernels.cuda.gemm.tiling import SharedTile, Tile
 from rudatune.kernels.cuda.instructions import CHUNK, WARP, Shared
-from rudatune.kernels.cuda.staging import Value, constant
+from rudatune.kernels.cuda.tracing import Value, constant
 
-SLAB_ROWS = 16
+SUBTILE_ROWS = 16
 _TENSOR_TYPES = {"float16": "f16", "bfloat16": "bf16", "float32": "tf32"}
 
 Registers = Sequence[Sequence[Value]]
 
 
 class Fragments(NamedTuple):
+    """One slice of A and of B, in a thread's registers."""
+
     a: Registers
     b: Registers
 
 
-class Side(NamedTuple):
+class WarpOperand(NamedTuple):
     """A warp's rows of A, or its columns of B."""
 
     name: str
@@ -40,6 +42,8 @@ class Side(NamedTuple):
 
 @attrs.frozen
 class Multiplier:
+    """Multiplies a warp's part of the shared tiles `a` and `b`."""
+
     tile: Tile
     element: Element
     a: SharedTile
@@ -67,30 +71,32 @@ class Multiplier:
 
     def load(self, stage: Value, index: int) -> Fragments:
         k = index * self.slice_bytes // self.element.size
-        return Fragments(*(self._load_side(stage, side, k) for side in self._sides()))
+        return Fragments(*(self._load_operand(stage, operand, k) for operand in self._operands()))
 
-    def multiply(self, sums: Registers, fragments: Fragments) -> Registers:
+    def multiply(self, accum: Registers, fragments: Fragments) -> Registers:
         raise NotImplementedError
 
-    def spill(self, sums: Registers, slab: int, address: Value, pitch: int) -> None:
+    def store_subtile(self, accum: Registers, subtile: int, address: Value, pitch: int) -> None:
         raise NotImplementedError
 
-    def _load_side(self, stage: Value, side: Side, k: int) -> Registers:
+    def _load_operand(self, stage: Value, operand: WarpOperand, k: int) -> Registers:
         raise NotImplementedError
 
-    def _sides(self) -> list[Side]:
-        parts = zip(
+    def _operands(self) -> list[WarpOperand]:
+        fields = zip(
             "ab", (self.a, self.b), self.tile.warp_corner(), self.tile.warp_shape, strict=True
         )
-        return [Side(*part) for part in parts]
+        return [WarpOperand(*each) for each in fields]
 
-    def _at(self, stage: Value, side: Side, own: tuple[Any, Any], more: tuple[int, int]) -> Shared:
+    def _at(
+        self, stage: Value, operand: WarpOperand, own: tuple[Any, Any], more: tuple[int, int]
+    ) -> Shared:
         """The address of an element. Each pair is a row or column of the warp's part, and a k."""
-        across, size = side.first + own[0], self.element.size
+        across, size = operand.first + own[0], self.element.size
         k = constant(0) + own[1]
-        if side.shared.k_major:
-            return side.shared.address(stage, across, k * size, more[0], more[1] * size)
-        return side.shared.address(stage, k, across * size, more[1], more[0] * size)
+        if operand.shared.k_major:
+            return operand.shared.address(stage, across, k * size, more[0], more[1] * size)
+        return operand.shared.address(stage, k, across * size, more[1], more[0] * size)
 
     def _for_tensor_cores(self, words: list[Value]) -> list[Value]:
         return [isa.round_to_tf32(word) for word in words] if self.element.size == 4 else words
@@ -99,7 +105,7 @@ class Multiplier:
 class FmaMultiplier(Multiplier):
     """Outer products in each thread's registers. No operand is rounded.
 
-    A warp is 4 by 8 threads. `sums[i][j]` belongs to the thread's i-th row and j-th column.
+    A warp is 4 by 8 threads. `accum[i][j]` belongs to the thread's i-th row and j-th column.
     """
 
     @property
@@ -115,45 +121,47 @@ class FmaMultiplier(Multiplier):
         rows, columns = self.tile.warp_shape
         return [self.element.zeros(columns // 8) for _ in range(rows // 4)]
 
-    def multiply(self, sums: Registers, fragments: Fragments) -> Registers:
+    def multiply(self, accum: Registers, fragments: Fragments) -> Registers:
         for a, b in zip(*fragments, strict=True):  # one k at a time
-            sums = [
+            accum = [
                 [isa.fma(left, right, total) for right, total in zip(b, row, strict=True)]
-                for left, row in zip(a, sums, strict=True)
+                for left, row in zip(a, accum, strict=True)
             ]
-        return sums
+        return accum
 
-    def spill(self, sums: Registers, slab: int, address: Value, pitch: int) -> None:
-        (first_row, rows, _), (first_column, columns, run) = map(self._share, self._sides())
-        size = self.element.sums.size
+    def store_subtile(self, accum: Registers, subtile: int, address: Value, pitch: int) -> None:
+        (first_row, rows, _), (first_column, columns, run) = map(self._places, self._operands())
+        size = self.element.accum.size
         address += first_row * pitch + first_column * size
-        for row, numbers in zip(rows, sums, strict=True):
-            if row // SLAB_ROWS == slab:
+        for row, numbers in zip(rows, accum, strict=True):
+            if row // SUBTILE_ROWS == subtile:
                 for index in range(0, len(columns), run):
-                    target = Shared(address, row % SLAB_ROWS * pitch + columns[index] * size)
-                    isa.store_shared(target, self.element.sums.encode(numbers[index : index + run]))
+                    target = Shared(address, row % SUBTILE_ROWS * pitch + columns[index] * size)
+                    isa.store_shared(
+                        target, self.element.accum.encode(numbers[index : index + run])
+                    )
 
-    def _share(self, side: Side) -> tuple[Value, list[int], int]:
-        """The thread's first row or column, all of them relative to it, and how many adjoin.
+    def _places(self, operand: WarpOperand) -> tuple[Value, list[int], int]:
+        """The thread's first row or column, all of them relative to it, and how many are adjacent.
 
-        They adjoin where shared memory has them side by side, so that one load brings several.
+        They are adjacent where shared memory has them so, and one load then brings several.
         """
         lane = isa.thread_index() % WARP
-        lanes, own = (4, lane // 8) if side.name == "a" else (8, lane % 8)
-        count = side.length // lanes
-        run = 1 if side.shared.k_major else min(count, self.slice_bytes // self.element.size)
+        lanes, own = (4, lane // 8) if operand.name == "a" else (8, lane % 8)
+        count = operand.length // lanes
+        run = 1 if operand.shared.k_major else min(count, self.slice_bytes // self.element.size)
         return own * run, [i // run * run * lanes + i % run for i in range(count)], run
 
-    def _load_side(self, stage: Value, side: Side, k: int) -> Registers:
+    def _load_operand(self, stage: Value, operand: WarpOperand, k: int) -> Registers:
         """Numbers indexed by k, then by the thread's row or column."""
-        first, places, run = self._share(side)
+        first, places, run = self._places(operand)
         depth = self.slice_bytes // self.element.size
 
         def numbers(place: int, k: int, count: int) -> list[Value]:
-            address = self._at(stage, side, (first, 0), (place, k))
+            address = self._at(stage, operand, (first, 0), (place, k))
             return self.element.decode(isa.load_shared(address, count * self.element.size // 4))
 
-        if side.shared.k_major:
+        if operand.shared.k_major:
             return list(zip(*(numbers(place, k, depth) for place in places), strict=True))
         return [
             [number for place in places[::run] for number in numbers(place, k + ahead, run)]
@@ -162,7 +170,7 @@ class FmaMultiplier(Multiplier):
 
 
 class WmmaMultiplier(Multiplier):
-    """`wmma` on 16x16 blocks of sums. It takes only plain strides, so lines are padded."""
+    """`wmma` on 16x16 blocks of accumulators. It takes only plain strides, so lines are padded."""
 
     @staticmethod
     def padding(element: Element, k_major: bool) -> int:
@@ -172,44 +180,43 @@ class WmmaMultiplier(Multiplier):
         rows, columns = self.tile.warp_shape
         return [self.element.zeros(8) for _ in range(rows // 16 * columns // 16)]
 
-    def multiply(self, sums: Registers, fragments: Fragments) -> Registers:
+    def multiply(self, accum: Registers, fragments: Fragments) -> Registers:
         kind = _TENSOR_TYPES[self.element.dtype]
         types = "f32.f32" if kind == "f16" else f"f32.{kind}.{kind}.f32"
-        orders = ".".join(self._order(side) for side in self._sides())
+        orders = ".".join(self._order(operand) for operand in self._operands())
         instruction = f"wmma.mma.sync.aligned.{orders}.{self._shape}.{types}"
         pairs = [(a, b) for a in fragments.a for b in fragments.b]
         return [
-            isa.multiply_matrices(instruction, a, b, block)
-            for (a, b), block in zip(pairs, sums, strict=True)
+            isa.mma(instruction, a, b, block) for (a, b), block in zip(pairs, accum, strict=True)
         ]
 
-    def spill(self, sums: Registers, slab: int, address: Value, pitch: int) -> None:
+    def store_subtile(self, accum: Registers, subtile: int, address: Value, pitch: int) -> None:
         across = self.tile.warp_shape[1] // 16
         instruction = f"wmma.store.d.sync.aligned.row.{self._shape}.shared.f32"
-        for index, block in enumerate(sums[slab * across : (slab + 1) * across]):
-            isa.store_fragment(instruction, Shared(address, index * 16 * 4), pitch // 4, block)
+        for index, block in enumerate(accum[subtile * across : (subtile + 1) * across]):
+            isa.wmma_store(instruction, Shared(address, index * 16 * 4), pitch // 4, block)
 
     @property
     def _shape(self) -> str:
         return f"m16n16k{self.slice_bytes // self.element.size}"
 
     @staticmethod
-    def _order(side: Side) -> str:
-        return "row" if side.shared.k_major == (side.name == "a") else "col"
+    def _order(operand: WarpOperand) -> str:
+        return "row" if operand.shared.k_major == (operand.name == "a") else "col"
 
-    def _load_side(self, stage: Value, side: Side, k: int) -> Registers:
+    def _load_operand(self, stage: Value, operand: WarpOperand, k: int) -> Registers:
         kind = _TENSOR_TYPES[self.element.dtype]
-        form = f"{side.name}.sync.aligned.{self._order(side)}.{self._shape}.shared.{kind}"
-        pitch, words = side.shared.pitch // self.element.size, 8 if kind == "f16" else 4
-        addresses = [self._at(stage, side, (0, 0), (i, k)) for i in range(0, side.length, 16)]
+        form = f"{operand.name}.sync.aligned.{self._order(operand)}.{self._shape}.shared.{kind}"
+        pitch, words = operand.shared.pitch // self.element.size, 8 if kind == "f16" else 4
+        addresses = [self._at(stage, operand, (0, 0), (i, k)) for i in range(0, operand.length, 16)]
         return [
-            self._for_tensor_cores(isa.load_fragment(f"wmma.load.{form}", address, pitch, words))
+            self._for_tensor_cores(isa.wmma_load(f"wmma.load.{form}", address, pitch, words))
             for address in addresses
         ]
 
 
 class MmaMultiplier(Multiplier):
-    """`ldmatrix` and `mma.sync` on 16x8 blocks of sums."""
+    """`ldmatrix` and `mma.sync` on 16x8 blocks of accumulators."""
 
     @staticmethod
     def padding(element: Element, k_major: bool) -> int:
@@ -220,7 +227,7 @@ class MmaMultiplier(Multiplier):
         rows, columns = self.tile.warp_shape
         return [self.element.zeros(4) for _ in range(rows // 16 * columns // 8)]
 
-    def multiply(self, sums: Registers, fragments: Fragments) -> Registers:
+    def multiply(self, accum: Registers, fragments: Fragments) -> Registers:
         kind = _TENSOR_TYPES[self.element.dtype]
         columns = [words[half : half + 2] for words in fragments.b for half in (0, 2)]
         pairs = [(a, b) for a in fragments.a for b in columns]
@@ -231,43 +238,43 @@ class MmaMultiplier(Multiplier):
             rounds = [[(a[2 * i : 2 * i + 2], b[i : i + 1]) for a, b in pairs] for i in (0, 1)]
         instruction = f"mma.sync.aligned.m16n8k{depth}.row.col.f32.{kind}.{kind}.f32"
         for operands in rounds:
-            sums = [
-                isa.multiply_matrices(instruction, a, b, block)
-                for (a, b), block in zip(operands, sums, strict=True)
+            accum = [
+                isa.mma(instruction, a, b, block)
+                for (a, b), block in zip(operands, accum, strict=True)
             ]
-        return sums
+        return accum
 
-    def spill(self, sums: Registers, slab: int, address: Value, pitch: int) -> None:
+    def store_subtile(self, accum: Registers, subtile: int, address: Value, pitch: int) -> None:
         lane, across = isa.thread_index() % WARP, self.tile.warp_shape[1] // 8
         address += lane // 4 * pitch + lane % 4 * 8
-        for index, block in enumerate(sums[slab * across : (slab + 1) * across]):
-            for half in (0, 1):  # two adjoining columns, in rows 8 apart
-                words = self.element.sums.encode(block[2 * half : 2 * half + 2])
+        for index, block in enumerate(accum[subtile * across : (subtile + 1) * across]):
+            for half in (0, 1):  # two adjacent columns, in rows 8 apart
+                words = self.element.accum.encode(block[2 * half : 2 * half + 2])
                 isa.store_shared(Shared(address, half * 8 * pitch + index * 32), words)
 
-    def _load_side(self, stage: Value, side: Side, k: int) -> Registers:
+    def _load_operand(self, stage: Value, operand: WarpOperand, k: int) -> Registers:
         """Four words for every 16 rows or columns: one for each quarter, 8 by one chunk of k."""
         lane, deep = isa.thread_index() % WARP, self.element.per_chunk
 
         def corner(quarter: Any) -> tuple[Any, Any]:
             # The instruction takes A's quarters down the rows first, and B's along k first.
             low, high = quarter % 2, quarter // 2
-            return (low * 8, high * deep) if side.name == "a" else (high * 8, low * deep)
+            return (low * 8, high * deep) if operand.name == "a" else (high * 8, low * deep)
 
         def words(first: int) -> list[Value]:
-            if side.shared.k_major or self.element.size == 2:
+            if operand.shared.k_major or self.element.size == 2:
                 across, along = corner(lane // 8)
                 line = lane % 8
-                own = (across + line, along) if side.shared.k_major else (across, along + line)
-                address = self._at(stage, side, own, (first, k))
-                return isa.load_matrices(address, transposed=not side.shared.k_major)
+                own = (across + line, along) if operand.shared.k_major else (across, along + line)
+                address = self._at(stage, operand, own, (first, k))
+                return isa.ldmatrix(address, transposed=not operand.shared.k_major)
             addresses = [
-                self._at(stage, side, (lane // 4, lane % 4), (first + across, k + along))
+                self._at(stage, operand, (lane // 4, lane % 4), (first + across, k + along))
                 for across, along in map(corner, range(4))
             ]
             return [isa.load_shared(address, 1)[0] for address in addresses]
 
-        return [self._for_tensor_cores(words(first)) for first in range(0, side.length, 16)]
+        return [self._for_tensor_cores(words(first)) for first in range(0, operand.length, 16)]
 
 
 MULTIPLIERS: dict[str, type[Multiplier]] = {

@@ -5,7 +5,7 @@ from __future__ import annotations
 import attrs
 
 from rudatune.kernels.cuda.instructions import CHUNK, WARP, Shared, thread_index
-from rudatune.kernels.cuda.staging import Value
+from rudatune.kernels.cuda.tracing import Value
 
 _BANK_ROW = 128  # bytes that the 32 banks cover
 _SWIZZLE_LINES = 8  # lines after which every swizzle repeats
@@ -76,8 +76,8 @@ class SharedTile:
             return Shared(stage + (line * pitch + byte), offset)
         panel = self.lines * pitch
         line, byte = line + more_lines % _SWIZZLE_LINES, byte + more_bytes % pitch
-        twist = line * pitch // _BANK_ROW % (pitch // CHUNK) * CHUNK
-        inside = byte // pitch * panel + line * pitch + (byte % pitch ^ twist)
+        swizzle = line * pitch // _BANK_ROW % (pitch // CHUNK) * CHUNK
+        inside = byte // pitch * panel + line * pitch + (byte % pitch ^ swizzle)
         whole_lines = more_lines - more_lines % _SWIZZLE_LINES
         return Shared(
             stage + inside, self.start + more_bytes // pitch * panel + whole_lines * pitch

@@ -2,8 +2,8 @@
 
 Tiles stay in registers only if every index is a constant, and address arithmetic is cheap only
 if it stays 32 bits wide. Numba promises neither: it widens every integer to 64 bits. So a kernel
-keeps its loops and barriers, and calls `staged` functions for the rest. Those run once, at compile
-time, on `Value`s. Their Python loops unroll, and their arithmetic keeps its width.
+keeps its loops, and calls `traced` functions for the rest. Those run at compile time, on `Value`s,
+and emit LLVM instructions: their Python loops unroll, and their arithmetic keeps its width.
 
 This is the only module that touches llvmlite.
 """
@@ -176,8 +176,8 @@ def ptx(text: str, results: str = "", *operands: Value, pure: bool = False) -> l
     return [Value(result)] if results else []
 
 
-def settled(value: Value) -> Value:
-    """`value`, as a term that the optimizer may share or hoist, but not take apart."""
+def opaque(value: Value) -> Value:
+    """`value` behind a `mov`: LLVM may reuse or hoist it, but not reassociate its terms."""
     return ptx("mov.b32 $0, $1;", "r", value, pure=True)[0]
 
 
@@ -224,7 +224,7 @@ def pass_tensor_maps_by_value(count: int, arch: int) -> None:
     annotations.add(module.add_metadata(annotation))
 
 
-def staged(function: Callable[..., Any]) -> Any:
+def traced(function: Callable[..., Any]) -> Any:
     """Makes `function` callable from a kernel.
 
     Numbers arrive as `Value`s, and tuples and named tuples as the same of `Value`s. It returns
@@ -240,11 +240,11 @@ def staged(function: Callable[..., Any]) -> Any:
 
     @functools.cache
     def result_type(argument_types: Any) -> Any:
-        # Numba asks for the type before there is a kernel to write into, so rehearse.
+        # Numba asks for the type before there is a kernel to emit into, so trace a dummy.
         signature = ir.FunctionType(ir.VoidType(), [_llvm_type(argument_types)])
-        rehearsal = ir.Function(ir.Module(), signature, "rehearsal")
-        builder = ir.IRBuilder(rehearsal.append_basic_block())
-        return _numba_type(run(builder, argument_types, rehearsal.args[0]))
+        dry_run = ir.Function(ir.Module(), signature, "dry_run")
+        builder = ir.IRBuilder(dry_run.append_basic_block())
+        return _numba_type(run(builder, argument_types, dry_run.args[0]))
 
     def typer(typing_context: Any, *arguments: Any) -> Any:
         packed = types.StarArgTuple.from_types(arguments)
