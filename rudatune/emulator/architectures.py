@@ -18,6 +18,8 @@ L2_CACHE = 256 * KIB
 
 @attrs.frozen
 class Architecture:
+    """The limits that differ between compute capabilities."""
+
     sm: int
     max_shared: int  # per block, after opting in
     reserved_shared: int  # the start of each block's window belongs to the system

@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    """The program's exit status; 1 if it ended well though a kernel faulted; 2 for bad usage."""
+    """The program's exit status; 1 if it was 0 though a kernel faulted; 2 for bad usage."""
     program = [*(args.module or ()), *args.script]
     if not program:
         return _refuse("give a script, or -m and a module")

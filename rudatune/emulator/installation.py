@@ -1,4 +1,4 @@
-"""Put the emulator in place, for this process and its children, and read what it saw."""
+"""Install the emulator, for this process and its children, and read its reports."""
 
 import os
 import platform
@@ -25,6 +25,16 @@ def install(arch: str = "sm_90", devices: int = 1, check_races: bool = True) -> 
 
     Call it before anything has used CUDA. It cannot be undone, and a second call must ask for
     the same devices.
+
+    Args:
+        arch: `"sm_75"`, `"sm_80"` or `"sm_90"`.
+        devices: How many GPUs, from 1 to 8.
+        check_races: Whether to look for races in shared memory, which takes longer.
+
+    Raises:
+        ValueError: An argument is not one of those values.
+        RuntimeError: The real driver is loaded, other devices are already emulated, or this is
+            not Linux on x86-64 or AArch64.
     """
     variables = child_environment(arch, devices, check_races)
     _load(arch, devices, check_races)
@@ -32,7 +42,7 @@ def install(arch: str = "sm_90", devices: int = 1, check_races: bool = True) -> 
 
 
 def install_inherited(arch: str, devices: int, check_races: bool) -> None:
-    """In a child, on its first import of CUDA. Its own call of `install` comes first."""
+    """Install in a child process at its first import of CUDA, unless it has called `install`."""
     if _driver is None:
         _load(arch, devices, check_races)
 
@@ -40,7 +50,24 @@ def install_inherited(arch: str, devices: int, check_races: bool) -> None:
 def child_environment(
     arch: str = "sm_90", devices: int = 1, check_races: bool = True
 ) -> dict[str, str]:
-    """The variables that make a Python process emulated, to add to `os.environ`'s."""
+    """The environment variables that make a child Python process emulated, and not this one.
+
+    Args:
+        arch: As for `install`.
+        devices: As for `install`.
+        check_races: As for `install`.
+
+    Returns:
+        The variables, to add to those of `os.environ`.
+
+    Raises:
+        ValueError: An argument is not a value that `install` takes.
+
+    Example:
+        >>> environment = os.environ | child_environment("sm_80", devices=2)
+        >>> "PYTHONPATH" in environment
+        True
+    """
     if arch not in ARCHITECTURES:
         raise ValueError(f"arch must be one of {', '.join(ARCHITECTURES)}, not {arch!r}")
     if not isinstance(devices, int) or not 1 <= devices <= MAX_DEVICES:
@@ -53,7 +80,11 @@ def child_environment(
 
 
 def is_installed() -> bool:
-    """Whether CUDA is emulated in this process, by `install` or because its parent was."""
+    """Tell whether CUDA is emulated in this process.
+
+    Returns:
+        True after `install`, and in a child of an emulated process.
+    """
     if _driver is None and _VARIABLE in os.environ:
         arch, devices, check_races = os.environ[_VARIABLE].split(",")
         install_inherited(arch, int(devices), check_races == "1")
@@ -61,22 +92,43 @@ def is_installed() -> bool:
 
 
 def faults() -> list[Fault]:
-    """Every kernel that faulted or was refused in this process, oldest first."""
+    """List the kernels that faulted or were refused in this process.
+
+    Returns:
+        The faults since the last `recover`, oldest first.
+
+    Raises:
+        RuntimeError: The emulator is not installed.
+    """
     return list(_installed().faults)
 
 
 def recover() -> list[Fault]:
-    """Bring lost contexts back, as no hardware can, and return the faults that are forgotten."""
+    """Make lost contexts usable again, which a real GPU cannot, and clear the list of faults.
+
+    Returns:
+        The faults that were cleared, oldest first.
+
+    Raises:
+        RuntimeError: The emulator is not installed.
+    """
     driver = _installed()
     for context in driver.contexts:
         context.lost = None
-    forgotten, driver.faults = driver.faults, []
-    return forgotten
+    cleared, driver.faults = driver.faults, []
+    return cleared
 
 
 @contextmanager
 def counting() -> Iterator[Counters]:
-    """Count the launches and the driver calls of every thread, while the block runs."""
+    """Count the launches, instructions and driver calls of every thread, inside a `with`.
+
+    Returns:
+        A context manager that gives `Counters`. They grow until the `with` ends.
+
+    Raises:
+        RuntimeError: The emulator is not installed.
+    """
     driver, counters = _installed(), Counters()
     driver.counters = [*driver.counters, counters]
     try:

@@ -10,18 +10,16 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-import numpy as np
-
 from rudatune.emulator.driver.cubin import Cubin
+from rudatune.numpy_shim import NEEDS_ROW_STACK, row_stack_defined
 
 _NUMBA_DRIVER = "numba.cuda.cudadrv.driver"
-_NUMBA_ARRAYS = "numba.cuda.np.arrayobj"
 
 Execute = Callable[[ModuleType], None]
 
 
 def hook_numba() -> None:
-    sys.meta_path.insert(0, _OnImport(_NUMBA_ARRAYS, _execute_with_row_stack))
+    sys.meta_path.insert(0, _OnImport(NEEDS_ROW_STACK, _execute_with_row_stack))
     module = sys.modules.get(_NUMBA_DRIVER)
     if module is None:
         sys.meta_path.insert(0, _OnImport(_NUMBA_DRIVER, _execute_and_patch))
@@ -31,7 +29,7 @@ def hook_numba() -> None:
 
 
 class _OnImport(importlib.abc.MetaPathFinder):
-    """Has `wrapper` execute one module."""
+    """An import hook that calls `wrapper(execute, module)` in place of executing one module."""
 
     def __init__(self, name: str, wrapper: Callable[[Execute, ModuleType], None]) -> None:
         self._name, self._wrapper = name, wrapper
@@ -50,14 +48,8 @@ class _OnImport(importlib.abc.MetaPathFinder):
 
 
 def _execute_with_row_stack(execute: Execute, module: ModuleType) -> None:
-    """numba-cuda 0.30 names `np.row_stack` while it imports this, and NumPy 2.5 has removed it."""
-    is_missing = "row_stack" not in vars(np)
-    vars(np).setdefault("row_stack", np.vstack)
-    try:
+    with row_stack_defined():
         execute(module)
-    finally:
-        if is_missing:
-            del vars(np)["row_stack"]
 
 
 def _execute_and_patch(execute: Execute, module: ModuleType) -> None:

@@ -1,4 +1,4 @@
-"""What the emulator has to say about the kernels that it ran."""
+"""The faults and counters that the emulator reports."""
 
 import re
 from collections import Counter
@@ -21,14 +21,24 @@ FaultKind = Literal[
 
 @attrs.frozen(kw_only=True)
 class Fault:
-    """The first thing that went wrong in a launch. `line` counts in the kernel's PTX, from 1."""
+    """The first error of a launch. `str(fault)` is the report.
+
+    Attributes:
+        kind: Such as `"race"` or `"out of bounds"`.
+        detail: What happened, in a sentence.
+        kernel: The kernel's name in its PTX.
+        line: The line of the PTX, from 1.
+        instruction: The instruction on that line.
+        block: The block's index, or `None` if the kernel was refused before it ran.
+        thread: The thread's index in its block, or `None` likewise.
+    """
 
     kind: FaultKind
     detail: str
     kernel: str
     line: int
     instruction: str
-    block: tuple[int, ...] | None = None  # None if the kernel was refused before it ran
+    block: tuple[int, ...] | None = None
     thread: tuple[int, ...] | None = None
 
     def __str__(self) -> str:
@@ -64,18 +74,27 @@ class Unsupported(Exception):
 
 @attrs.define
 class Counters:
-    """Totals over launches. An instruction counts once for each warp that executes it."""
+    """Totals over launches. An instruction counts once for each warp that executes it.
+
+    Attributes:
+        launches: The kernels that ran to their end.
+        bank_conflicts: The extra passes through shared memory.
+        by_opcode: Instructions by opcode with its modifiers, such as `"ld.global.v4.b32"`.
+        driver_calls: Driver calls by name, such as `"cuMemAlloc"`.
+    """
 
     launches: int = 0
-    bank_conflicts: int = 0  # extra passes through shared memory
-    by_opcode: Counter[str] = attrs.Factory(Counter)  # with modifiers: "ld.global.v4.b32"
+    bank_conflicts: int = 0
+    by_opcode: Counter[str] = attrs.Factory(Counter)
     driver_calls: Counter[str] = attrs.Factory(Counter)
 
     @property
     def instructions(self) -> int:
+        """The number of instructions of every opcode."""
         return self.by_opcode.total()
 
     def add(self, other: "Counters") -> None:
+        """Add the totals of `other` to these."""
         self.launches += other.launches
         self.bank_conflicts += other.bank_conflicts
         self.by_opcode.update(other.by_opcode)

@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 from rudatune.emulator.architectures import ARCHITECTURES
+from rudatune.emulator.linker import Module
 from rudatune.emulator.machine.launch import Launch
 from rudatune.emulator.machine.memory import GlobalMemory
-from rudatune.emulator.ptx.module import Module
+from rudatune.emulator.machine.scheduler import run_launch
 
 # Around a snippet: %a and %b are its arguments, %t the thread, %own the address of the thread's
 # word in the first argument, and %s the start of dynamic shared memory.
@@ -48,7 +49,7 @@ class Machine:
             memory=self.memory,
             **options,
         )
-        self.counters, self.nanoseconds = launch.run()
+        self.counters, self.nanoseconds = run_launch(launch)
         return self.counters
 
     def run(self, body, a=None, b=None, *, threads=32, functions="", **options):

@@ -50,7 +50,10 @@ def multiply(machine, name, m, n, k, edit=lambda text: text):
     return product, a @ b
 
 
-@pytest.mark.parametrize("shape", [(80, 112, 48), (128, 128, 128), (144, 208, 272)], ids=str)
+LARGER = [pytest.param(x, marks=pytest.mark.slow) for x in ((128, 128, 128), (144, 208, 272))]
+
+
+@pytest.mark.parametrize("shape", [(80, 112, 48), *LARGER], ids=str)
 @pytest.mark.parametrize("name", LAUNCHES)
 def test_a_triton_matmul_matches_numpy_exactly(machine, name, shape):
     np.testing.assert_array_equal(*multiply(machine, name, *shape))

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import cupy
 
 from rudatune.devices.arrays.adapter import Memory
-from rudatune.devices.cuda.memory import DeviceMemory
+from rudatune.devices.cuda_driver import DeviceMemory
 
 _name_of = functools.cache(str)  # NumPy takes microseconds to print a dtype
 

@@ -14,8 +14,7 @@ from numba.cuda.cudadrv.devicearray import DeviceNDArray, ManagedNDArray
 from numba.cuda.cudadrv.driver import CudaAPIError, MemoryPointer, OwnedPointer
 
 from rudatune.devices.arrays.adapter import Memory
-from rudatune.devices.cuda.context import checked, device_count, primary_context
-from rudatune.devices.cuda.memory import DeviceMemory
+from rudatune.devices.cuda_driver import DeviceMemory, checked, device_count, primary_context
 
 _name_of = functools.cache(str)  # NumPy takes microseconds to print a dtype
 

@@ -34,7 +34,7 @@ class TorchCudaAdapter(TorchAdapter):
         return super().view(like, torch.as_tensor(buffer, device=like.device), offset)
 
     def memory(self, array: Any, stream: int | None) -> Memory:
-        from rudatune.devices.cuda.memory import DeviceMemory  # needs the cuda extra
+        from rudatune.devices.cuda_driver import DeviceMemory  # needs the cuda extra
 
         handle = self.current_stream(array) if stream is None else stream
         return DeviceMemory(array.get_device(), handle)

@@ -1,7 +1,5 @@
 """A GPU's identity and limits."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 from collections.abc import Iterator, Sequence
@@ -11,8 +9,8 @@ import attrs
 from cuda.bindings import driver
 
 from rudatune.devices.arrays import adapter_for, stream_handle
-from rudatune.devices.cuda.context import checked, device_count, primary_context
 from rudatune.devices.cuda.stopwatch import CudaStopwatch
+from rudatune.devices.cuda_driver import checked, device_count, primary_context
 from rudatune.devices.device import Device, Stopwatch
 from rudatune.devices.toolchain import installed_versions
 
@@ -28,10 +26,12 @@ _PROPERTIES = {
 }
 # The compilers' wheels, under their names for CUDA 13 and for CUDA 12.
 _COMPILERS = ("nvidia-nvvm", "nvidia-nvjitlink", "nvidia-cuda-nvcc-cu12", "nvidia-nvjitlink-cu12")
-_DEEPEST_ARRAY = 4  # containers deep, when looking for the caller's stream
+_MAX_NESTING = 4  # of containers, when looking among the inputs for an array's stream
 
 
 class CudaBackend:
+    """What the tuner asks of one GPU: its model, its toolchain and a stopwatch."""
+
     def __init__(self, index: int, unit: str, model: str, cache_bytes: int) -> None:
         self.unit = unit
         self._index, self._model, self._cache_bytes = index, model, cache_bytes
@@ -47,11 +47,11 @@ class CudaBackend:
 
     def is_capturing(self, stream: object, inputs: Sequence[Any]) -> bool:
         with primary_context(self._index):
-            answer = driver.cuStreamIsCapturing(self._stream(stream, inputs))
+            returned = driver.cuStreamIsCapturing(self._stream(stream, inputs))
         # The default stream cannot be used while a stream that it waits for is captured.
-        if answer[0] == driver.CUresult.CUDA_ERROR_STREAM_CAPTURE_IMPLICIT:
+        if returned[0] == driver.CUresult.CUDA_ERROR_STREAM_CAPTURE_IMPLICIT:
             return True
-        return bool(checked(answer) != driver.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE)
+        return bool(checked(returned) != driver.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE)
 
     @contextlib.contextmanager
     def stopwatch(
@@ -63,10 +63,10 @@ class CudaBackend:
             yield CudaStopwatch(self._index, self._stream(stream, inputs), flush_bytes, cleanup)
 
     def _stream(self, stream: object, inputs: Sequence[Any]) -> int:
-        """The caller's, else the current one of the first array on this device."""
+        """The stream that was given, else the current one of the first array on this device."""
         if (handle := stream_handle(stream)) is not None:
             return handle
-        for value in _leaves(tuple(inputs), depth=_DEEPEST_ARRAY):
+        for value in _leaves(tuple(inputs), depth=_MAX_NESTING):
             adapter = adapter_for(value)
             if adapter is not None and adapter.place(value) == f"cuda:{self._index}":
                 return adapter.current_stream(value)
@@ -100,14 +100,14 @@ def describe(index: int) -> Device:
         raise ValueError(f"there is no cuda:{index}: this machine has {count} CUDA device(s)")
     device = checked(driver.cuDeviceGet(index))
 
-    def ask(name: str) -> int:
+    def attribute_of(name: str) -> int:
         attribute = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         return int(checked(driver.cuDeviceGetAttribute(attribute, device)))
 
     name = checked(driver.cuDeviceGetName(256, device)).partition(b"\0")[0].decode()
-    capability = ask("COMPUTE_CAPABILITY_MAJOR"), ask("COMPUTE_CAPABILITY_MINOR")
+    capability = attribute_of("COMPUTE_CAPABILITY_MAJOR"), attribute_of("COMPUTE_CAPABILITY_MINOR")
     arch = f"sm_{capability[0]}{capability[1]}"
-    sizes = {key: ask(attribute) for key, attribute in _PROPERTIES.items()}
+    sizes = {key: attribute_of(attribute) for key, attribute in _PROPERTIES.items()}
     sizes["memory_bytes"] = int(checked(driver.cuDeviceTotalMem(device)))
     backend = CudaBackend(
         index,

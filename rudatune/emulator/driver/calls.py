@@ -27,7 +27,7 @@ C_TYPES: dict[str, Any] = {
     "Text": ctypes.c_char_p,
 }
 
-Call = TypeVar("Call", bound=Callable[..., None])
+Handler = TypeVar("Handler", bound=Callable[..., None])
 CALLS: dict[str, dict[int, Callable[..., None]]] = {}  # name: {first CUDA version: function}
 
 
@@ -77,10 +77,10 @@ class DriverError(Exception):
         self.reason = reason
 
 
-def call(*names: str, since: int = 0) -> Callable[[Call], Call]:
+def call(*names: str, since: int = 0) -> Callable[[Handler], Handler]:
     """Register a call. `since` is the CUDA version from which a name means this signature."""
 
-    def register(function: Call) -> Call:
+    def register(function: Handler) -> Handler:
         for name in names:
             CALLS.setdefault(name, {})[since] = function
         return function

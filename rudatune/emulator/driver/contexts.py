@@ -7,15 +7,7 @@ import functools
 import os
 
 from rudatune.emulator import architectures as limits
-from rudatune.emulator.driver.calls import (
-    Int,
-    Pointer,
-    Status,
-    call,
-    put,
-    put_int,
-    require,
-)
+from rudatune.emulator.driver.calls import Int, Pointer, Status, call, put, put_int, require
 from rudatune.emulator.driver.state import Context, Driver
 
 DRIVER_VERSION = 13050
@@ -33,7 +25,7 @@ def driver_version(driver: Driver, result: Pointer) -> None:
 
 
 @functools.cache
-def _lasting(text: str) -> ctypes.Array[ctypes.c_char]:
+def _static_string(text: str) -> ctypes.Array[ctypes.c_char]:
     return ctypes.create_string_buffer(text.encode())
 
 
@@ -44,7 +36,7 @@ def _status_name(status: int) -> str:
 
 @call("cuGetErrorName")
 def error_name(driver: Driver, status: Int, result: Pointer) -> None:
-    put(result, ctypes.addressof(_lasting(_status_name(status))))
+    put(result, ctypes.addressof(_static_string(_status_name(status))))
 
 
 @call("cuGetErrorString")
@@ -52,7 +44,7 @@ def error_string(driver: Driver, status: Int, result: Pointer) -> None:
     text = _status_name(status).removeprefix("CUDA_ERROR_").replace("_", " ").lower()
     if driver.faults and any(context.lost == status for context in driver.contexts):
         text = str(driver.faults[-1])
-    put(result, ctypes.addressof(_lasting(text)))
+    put(result, ctypes.addressof(_static_string(text)))
 
 
 @call("cuDeviceGetCount")
@@ -162,7 +154,7 @@ def primary_state(driver: Driver, ordinal: Int, flags: Pointer, active: Pointer)
 
 @call("cuDevicePrimaryCtxReset")
 def reset(driver: Driver, ordinal: Int) -> None:
-    """Frees the device's memory. A lost context stays lost: only a new process cures that."""
+    """Frees the device's memory. A lost context stays lost until the process ends."""
     for allocation in driver.memory.owned_by(driver.device(ordinal).device):
         driver.memory.free(allocation.address)
 

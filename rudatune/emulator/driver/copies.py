@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import struct
+from collections.abc import Callable
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -24,6 +25,7 @@ from rudatune.emulator.ptx.formats import UNSIGNED, Array
 _START_NANOSECONDS = 1000
 _BYTES_PER_NANOSECOND = 64
 _DEVICE_ADDRESSES = range(0x10 << 40, 0x40 << 40)
+_Finder = Callable[[Driver, int, int], Array]  # from an address and a size to those bytes
 
 
 def _on_device(driver: Driver, address: int, size: int) -> Array:
@@ -36,14 +38,13 @@ def _on_device(driver: Driver, address: int, size: int) -> Array:
     return found.contents[address - found.address :][:size]
 
 
-def _on_host(address: int, size: int) -> Array:
+def _on_host(driver: Driver, address: int, size: int) -> Array:
     require(not size or (address and address not in _DEVICE_ADDRESSES), "not a host address")
     return host_bytes(address, size)
 
 
 def _anywhere(driver: Driver, address: int, size: int) -> Array:
-    on_device = address in _DEVICE_ADDRESSES
-    return _on_device(driver, address, size) if on_device else _on_host(address, size)
+    return (_on_device if address in _DEVICE_ADDRESSES else _on_host)(driver, address, size)
 
 
 def _assign(driver: Driver, target: Array, source: Array | int, stream: int | None) -> None:
@@ -59,15 +60,10 @@ def _assign(driver: Driver, target: Array, source: Array | int, stream: int | No
         driver.wait_for(queue)
 
 
-def _register_copy(name: str, target_on_device: bool | None, source_on_device: bool | None) -> None:
-    def find(driver: Driver, address: int, size: int, on_device: bool | None) -> Array:
-        if on_device is None:
-            return _anywhere(driver, address, size)
-        return _on_device(driver, address, size) if on_device else _on_host(address, size)
-
+def _register_copy(name: str, find_target: _Finder, find_source: _Finder) -> None:
     def copy(driver: Driver, target: int, source: int, size: int, stream: int | None) -> None:
-        into = find(driver, target, size, target_on_device)
-        _assign(driver, into, find(driver, source, size, source_on_device), stream)
+        into = find_target(driver, target, size)
+        _assign(driver, into, find_source(driver, source, size), stream)
 
     @call(name)
     def now(driver: Driver, target: Pointer, source: Pointer, size: Size) -> None:
@@ -93,10 +89,10 @@ def _register_fill(size: int) -> None:
         fill(driver, target, value, count, on)
 
 
-_register_copy("cuMemcpy", None, None)
-_register_copy("cuMemcpyHtoD", True, False)
-_register_copy("cuMemcpyDtoH", False, True)
-_register_copy("cuMemcpyDtoD", True, True)
+_register_copy("cuMemcpy", _anywhere, _anywhere)
+_register_copy("cuMemcpyHtoD", _on_device, _on_host)
+_register_copy("cuMemcpyDtoH", _on_host, _on_device)
+_register_copy("cuMemcpyDtoD", _on_device, _on_device)
 _register_fill(1)
 _register_fill(2)
 _register_fill(4)

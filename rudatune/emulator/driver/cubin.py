@@ -17,6 +17,8 @@ class Section(NamedTuple):
 
 
 class Cubin:
+    """A reader of a cubin's ELF sections."""
+
     def __init__(self, image: bytes) -> None:
         self._image = image
         (self._table,) = struct.unpack_from("<Q", image, 40)

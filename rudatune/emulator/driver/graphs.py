@@ -23,16 +23,20 @@ from rudatune.emulator.driver.state import RELAXED_MODE, Capture, Driver, Work
 
 @attrs.define
 class Graph:
+    """A `CUgraph`: the work that was captured."""
+
     work: list[Work]
 
 
 @attrs.define
 class Executable:
+    """A `CUgraphExec`: a graph's work as it was when instantiated."""
+
     work: tuple[Work, ...]
 
 
 class UserObject:
-    pass
+    """A `CUuserObject`. Only its handle is modelled."""
 
 
 @call("cuStreamBeginCapture")

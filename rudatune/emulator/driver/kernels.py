@@ -27,9 +27,10 @@ from rudatune.emulator.driver.calls import (
 )
 from rudatune.emulator.driver.cubin import MAGIC, Cubin
 from rudatune.emulator.driver.state import Context, Driver
+from rudatune.emulator.linker import Module
 from rudatune.emulator.machine.launch import Launch
+from rudatune.emulator.machine.scheduler import run_launch
 from rudatune.emulator.ptx.kernel import Kernel
-from rudatune.emulator.ptx.module import Module
 from rudatune.emulator.reports import FaultKind, KernelFault, Unsupported
 
 logger = logging.getLogger("rudatune.emulator")
@@ -49,13 +50,17 @@ _STATUS_OF: dict[FaultKind, Status] = {
 
 @attrs.define
 class Library:
+    """What a `CUlibrary` or a `CUmodule` handle refers to."""
+
     module: Module
     cubin: Cubin | None
     functions: dict[str, int] = attrs.Factory(dict)  # their handles
 
 
 @attrs.define
-class Function:
+class LoadedKernel:
+    """What a `CUkernel` or a `CUfunction` handle refers to."""
+
     kernel: Kernel
     registers: int
     local_bytes: int
@@ -118,7 +123,7 @@ def unload(driver: Driver, handle: Pointer) -> None:
     library = driver.remove(handle, Library)
     library.module.unload()
     for function in library.functions.values():
-        driver.remove(function, Function)
+        driver.remove(function, LoadedKernel)
 
 
 @call("cuLibraryGetKernel", "cuModuleGetFunction")
@@ -135,7 +140,7 @@ def find_kernel(driver: Driver, result: Pointer, handle: Pointer, symbol: Text) 
         cubin = library.cubin
         registers = cubin.registers(name) if cubin else _REGISTERS_WITHOUT_A_CUBIN
         local_bytes = cubin.local_bytes(name) if cubin else kernel.ends["local"]
-        function = Function(kernel, registers, local_bytes, ctypes.create_string_buffer(symbol))
+        function = LoadedKernel(kernel, registers, local_bytes, ctypes.create_string_buffer(symbol))
         library.functions[name] = driver.add(function)
     put(result, library.functions[name])
 
@@ -160,18 +165,18 @@ def library_module(driver: Driver, result: Pointer, handle: Pointer) -> None:
 @call("cuKernelGetFunction")
 def kernel_function(driver: Driver, result: Pointer, handle: Pointer) -> None:
     driver.current()
-    driver.get(handle, Function)
+    driver.get(handle, LoadedKernel)
     put(result, handle)
 
 
 @call("cuKernelGetName", "cuFuncGetName")
 def kernel_name(driver: Driver, result: Pointer, handle: Pointer) -> None:
-    put(result, ctypes.addressof(driver.get(handle, Function).name))
+    put(result, ctypes.addressof(driver.get(handle, LoadedKernel).name))
 
 
 @call("cuKernelGetParamInfo", "cuFuncGetParamInfo")
 def parameter(driver: Driver, handle: Pointer, index: Size, offset: Pointer, size: Pointer) -> None:
-    parameters = driver.get(handle, Function).kernel.parameters
+    parameters = driver.get(handle, LoadedKernel).kernel.parameters
     require(index < len(parameters))
     put(offset, parameters[index][0])
     put(size, parameters[index][1])
@@ -180,7 +185,7 @@ def parameter(driver: Driver, handle: Pointer, index: Size, offset: Pointer, siz
 @call("cuKernelGetAttribute")
 def attribute(driver: Driver, result: Pointer, which: Int, handle: Pointer, device: Int) -> None:
     """The numbers are `CUfunction_attribute`'s."""
-    function = driver.get(handle, Function)
+    function = driver.get(handle, LoadedKernel)
     known = {
         0: function.max_threads,
         1: function.static_shared,
@@ -200,7 +205,7 @@ def function_attribute(driver: Driver, result: Pointer, which: Int, handle: Poin
 
 @call("cuKernelSetAttribute")
 def set_attribute(driver: Driver, which: Int, value: Int, handle: Pointer, device: Int) -> None:
-    function = driver.get(handle, Function)
+    function = driver.get(handle, LoadedKernel)
     require(which >= _MAX_DYNAMIC_SHARED, "this attribute is read-only")
     if which == _MAX_DYNAMIC_SHARED:
         total, limit = value + function.static_shared, driver.arch.max_shared
@@ -215,10 +220,10 @@ def set_function_attribute(driver: Driver, handle: Pointer, which: Int, value: I
 
 @call("cuKernelSetCacheConfig", "cuFuncSetCacheConfig")
 def set_cache_config(driver: Driver, handle: Pointer) -> None:
-    driver.get(handle, Function)
+    driver.get(handle, LoadedKernel)
 
 
-def _resident_blocks(driver: Driver, function: Function, threads: int, shared: int) -> int:
+def _resident_blocks(driver: Driver, function: LoadedKernel, threads: int, shared: int) -> int:
     arch, warps = driver.arch, -(-threads // limits.WARP)
     shared += function.static_shared + arch.reserved_shared
     return min(
@@ -235,7 +240,7 @@ def _resident_blocks(driver: Driver, function: Function, threads: int, shared: i
 )
 def occupancy(driver: Driver, result: Pointer, handle: Pointer, threads: Int, shared: Size) -> None:
     require(threads > 0)
-    put_int(result, _resident_blocks(driver, driver.get(handle, Function), threads, shared))
+    put_int(result, _resident_blocks(driver, driver.get(handle, LoadedKernel), threads, shared))
 
 
 @call("cuOccupancyMaxPotentialBlockSize", "cuOccupancyMaxPotentialBlockSizeWithFlags")
@@ -248,7 +253,7 @@ def best_block_size(
     shared: Size,
     limit: Int,
 ) -> None:
-    function = driver.get(handle, Function)
+    function = driver.get(handle, LoadedKernel)
 
     def resident(size: int) -> int:
         rule = ctypes.CFUNCTYPE(ctypes.c_size_t, ctypes.c_int)
@@ -278,7 +283,7 @@ def launch_kernel(
     *,
     is_cooperative: bool = False,
 ) -> None:
-    function, stream = driver.get(handle, Function), driver.usable_stream(stream_handle)
+    function, stream = driver.get(handle, LoadedKernel), driver.usable_stream(stream_handle)
     context, kernel = stream.context, function.kernel
     grid, block = (grid_x, grid_y, grid_z), (block_x, block_y, block_z)
     _check_limits(function, grid, block, shared, context.device)
@@ -290,7 +295,9 @@ def launch_kernel(
         kernel=kernel,
         grid=grid,
         block=block,
-        parameters=_packed(kernel, extra) if extra else _gathered(kernel, arguments),
+        parameters=_read_argument_buffer(kernel, extra)
+        if extra
+        else _gather_arguments(kernel, arguments),
         memory=driver.memory,
         dynamic_shared=shared,
         devices=frozenset({context.device, *context.peers}),
@@ -316,7 +323,7 @@ def launch_with_config(
 
 
 def _check_limits(
-    function: Function, grid: tuple[int, ...], block: tuple[int, ...], shared: int, device: int
+    function: LoadedKernel, grid: tuple[int, ...], block: tuple[int, ...], shared: int, device: int
 ) -> None:
     for what, sizes, largest in (
         ("grid", grid, limits.MAX_GRID),
@@ -335,7 +342,7 @@ def _check_limits(
     require(shared <= allowed, f"{shared} bytes of dynamic shared memory exceed the {allowed} set")
 
 
-def _gathered(kernel: Kernel, arguments: int) -> bytes:
+def _gather_arguments(kernel: Kernel, arguments: int) -> bytes:
     data = bytearray(kernel.ends["param"])
     pointers = get_array(arguments, len(kernel.parameters))
     for (offset, size), pointer in zip(kernel.parameters, pointers, strict=True):
@@ -344,7 +351,7 @@ def _gathered(kernel: Kernel, arguments: int) -> bytes:
     return bytes(data)
 
 
-def _packed(kernel: Kernel, extra: int) -> bytes:
+def _read_argument_buffer(kernel: Kernel, extra: int) -> bytes:
     """`extra` is a list of pairs that ends in 0. Key 1 gives the buffer and key 2 its size."""
     options = {}
     while key := get_array(extra, 1)[0]:
@@ -361,7 +368,7 @@ def _run(driver: Driver, context: Context, launch: Launch) -> int:
     if context.lost:
         return 0
     try:
-        counted, nanoseconds = launch.run()
+        counted, nanoseconds = run_launch(launch)
     except KernelFault as error:
         driver.faults.append(error.fault)
         context.lost = _STATUS_OF.get(error.fault.kind, Status.LAUNCH_FAILED)

@@ -1,4 +1,4 @@
-"""Make this process believe that it has loaded `libcuda.so.1`.
+"""Load a stand-in for `libcuda.so.1` into this process.
 
 NVIDIA's bindings take one symbol from the library, `cuGetProcAddress_v2`, and ask it for the rest.
 So the library needs no code: it is an ELF file whose one absolute symbol is the address of a
@@ -45,6 +45,8 @@ def load(driver: Driver) -> None:
 
 
 class _EntryPoints:
+    """The C function pointers that `cuGetProcAddress` hands out, made when first asked for."""
+
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
         self._addresses: dict[tuple[str, int], int] = {}
@@ -137,22 +139,9 @@ def _shared_object(symbol: bytes, address: int) -> bytes:
         (0x6474E551, 0, 0, 16),  # PT_GNU_STACK, or the loader would want an executable stack
     ]
     shared_object, read_write = 3, 6
-    header = b"\x7fELF\2\1\1".ljust(16, b"\0") + struct.pack(
-        "<HHIQQQI6H",
-        shared_object,
-        MACHINES[platform.machine()],
-        1,
-        0,
-        64,
-        0,
-        0,
-        64,
-        56,
-        3,
-        64,
-        0,
-        0,
-    )
+    identity = shared_object, MACHINES[platform.machine()], 1  # e_type, e_machine, e_version
+    tables = 0, 64, 0, 0, 64, 56, len(segments), 64, 0, 0  # e_entry to e_shstrndx
+    header = b"\x7fELF\2\1\1".ljust(16, b"\0") + struct.pack("<HHIQQQI6H", *identity, *tables)
     return b"".join(
         [
             header,

@@ -29,6 +29,8 @@ _HOST, _DEVICE = 1, 2  # CUmemorytype
 
 @attrs.define
 class Pool:
+    """A `CUmemoryPool`. It stores its attributes, and keeps no memory."""
+
     device: int
     attributes: dict[int, int] = attrs.Factory(dict)
 
@@ -43,9 +45,8 @@ def _allocate(driver: Driver, size: int, device: int) -> int:
 
 
 def _starting_at(driver: Driver, address: int) -> Allocation:
-    allocation = driver.memory.find(address)
-    if allocation is None or allocation.address != address:
-        raise DriverError(Status.INVALID_VALUE)
+    allocation = _holding(driver, address)
+    require(allocation.address == address)
     return allocation
 
 

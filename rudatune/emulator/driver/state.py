@@ -1,4 +1,4 @@
-"""Everything that the driver remembers.
+"""The driver's state.
 
 Work runs when it is submitted. Only its time is asynchronous: each stream has a clock in
 nanoseconds, which the work moves on and which events read.
@@ -27,6 +27,8 @@ GLOBAL_MODE, THREAD_MODE, RELAXED_MODE = range(3)  # of stream capture
 
 @attrs.define(eq=False)
 class Capture:
+    """A stream capture in progress."""
+
     origin: Stream
     mode: int
     thread: int
@@ -41,8 +43,10 @@ class Capture:
 
 @attrs.define(eq=False)
 class Stream:
+    """A `CUstream`. `time` is when its last work ends, in nanoseconds."""
+
     context: Context
-    blocking: bool = False  # takes turns with the legacy default stream
+    blocking: bool = False  # synchronises with the legacy default stream
     priority: int = 0
     time: int = 0
     capture: Capture | None = None
@@ -77,11 +81,13 @@ class _ThreadState(threading.local):
 
 
 class Driver:
+    """The state of the emulated driver: its devices, their memory, and every open handle."""
+
     def __init__(self, arch: Architecture, devices: int, check_races: bool) -> None:
         self.arch = arch
         self.check_races = check_races
         self.step_limit = STEP_LIMIT
-        self.initialised_in: int | None = None  # a process
+        self.initialised_in: int | None = None  # the id of the process that called cuInit
         self.memory = GlobalMemory()
         self.thread = _ThreadState()
         self.host_time = 0
@@ -96,21 +102,21 @@ class Driver:
 
     # Handles
 
-    def add(self, thing: object) -> int:
+    def add(self, target: object) -> int:
         handle = next(self._handles)
-        self._objects[handle] = thing
+        self._objects[handle] = target
         return handle
 
     def get(self, handle: int, kind: type[Object]) -> Object:
-        thing = self._objects.get(handle)
-        if not isinstance(thing, kind):
+        target = self._objects.get(handle)
+        if not isinstance(target, kind):
             raise DriverError(Status.INVALID_CONTEXT if kind is Context else Status.INVALID_HANDLE)
-        return thing
+        return target
 
     def remove(self, handle: int, kind: type[Object]) -> Object:
-        thing = self.get(handle, kind)
+        target = self.get(handle, kind)
         del self._objects[handle]
-        return thing
+        return target
 
     # Contexts
 

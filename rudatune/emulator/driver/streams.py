@@ -25,6 +25,8 @@ _DISABLE_TIMING = 2
 
 @attrs.define
 class Event:
+    """A `CUevent`: the stream's time at which it was last recorded."""
+
     context: Context
     timed: bool
     time: int | None = None

@@ -4,11 +4,11 @@ from collections.abc import Callable
 
 import numpy as np
 
+from rudatune.emulator.instructions.decoder import Decoder, instruction
 from rudatune.emulator.instructions.floating import floating
-from rudatune.emulator.machine.batch import Batch
-from rudatune.emulator.ptx.decoder import Decoder, instruction
+from rudatune.emulator.machine.batch import Action, Batch
 from rudatune.emulator.ptx.formats import DTYPES, INTEGERS, U64, UNSIGNED, Array, DType
-from rudatune.emulator.ptx.kernel import Action, Mask
+from rudatune.emulator.ptx.kernel import Mask
 from rudatune.emulator.reports import Unsupported
 
 Binary = Callable[[Array, Array], Array]
@@ -95,7 +95,7 @@ def _carry_flags(batch: Batch) -> Array:
 
 
 def _with_carry(op: Decoder, dtype: DType) -> Action:
-    """The links of a chain of extended precision."""
+    """Extended precision: the forms that read or set the carry flag."""
     bits = UNSIGNED[dtype.itemsize]
     takes_carry, gives_carry = op.name.endswith("c"), op.option("cc")
     multiply = _multiplier(op.require("lo", "hi"), dtype)[0] if op.name[:3] == "mad" else None

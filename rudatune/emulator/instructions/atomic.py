@@ -1,13 +1,13 @@
-"""Atomics. Lanes that share an address take turns in the order of their threads."""
+"""Atomics. Lanes that share an address update it in the order of their threads."""
 
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from rudatune.emulator.instructions.decoder import Decoder, instruction
 from rudatune.emulator.instructions.load_store import SCOPES
-from rudatune.emulator.machine.batch import Batch
-from rudatune.emulator.ptx.decoder import Decoder, instruction
+from rudatune.emulator.machine.batch import Action, Batch
 from rudatune.emulator.ptx.formats import (
     BITS,
     DTYPES,
@@ -19,7 +19,7 @@ from rudatune.emulator.ptx.formats import (
     decode,
     encode,
 )
-from rudatune.emulator.ptx.kernel import Action, Mask
+from rudatune.emulator.ptx.kernel import Mask
 
 _UPDATES: dict[str, Callable[..., Any]] = {
     "add": np.add,
@@ -41,9 +41,9 @@ def atomic(op: Decoder) -> Action:
     op.option(*SCOPES)
     space, kind = op.space("global", "shared"), op.require(*_UPDATES)
     name = op.require(*BITS, *INTEGERS, *((*FLOATS, *PAIRS) if kind == "add" else ()))
-    dtype, update, in_a_row = DTYPES[name], _UPDATES[kind], _in_a_row(kind)
+    dtype, update, in_sequence = DTYPES[name], _UPDATES[kind], _in_sequence(kind)
     if op.option("noftz"):
-        in_a_row = None
+        in_sequence = None
 
         def update(old: Array, addend: Array) -> Array:
             return encode(decode(old, name).astype(F64) + decode(addend, name), name)
@@ -56,50 +56,50 @@ def atomic(op: Decoder) -> Action:
         registers, width = batch.registers, dtype.itemsize
         values = [read(registers) for read in readers]
         before = np.zeros(batch.size, dtype)
-        for piece in batch.spaces.locate(space, address(registers), width, mask):
-            if piece.space == "shared" and batch.races:
-                batch.races.atomic(piece.lanes, piece.offsets, width)
-            memory, indices = piece.units(width).view(dtype), piece.indices(width)
-            at_first = memory[indices]
-            cells, queues = np.unique(indices, return_counts=True)
-            if in_a_row is not None and cells.size < queues.max():
-                by_cell = piece.lanes[np.argsort(indices, kind="stable")]
-                for cell, lanes in zip(cells, np.split(by_cell, queues.cumsum()[:-1]), strict=True):
-                    history = in_a_row(memory[cell : cell + 1], *(x[lanes] for x in values))
+        for access in batch.spaces.locate(space, address(registers), width, mask):
+            if access.space == "shared" and batch.races:
+                batch.races.atomic(access.lanes, access.offsets, width)
+            memory, indices = access.units(width).view(dtype), access.indices(width)
+            initial = memory[indices]
+            cells, counts = np.unique(indices, return_counts=True)
+            if in_sequence is not None and cells.size < counts.max():
+                by_cell = access.lanes[np.argsort(indices, kind="stable")]
+                for cell, lanes in zip(cells, np.split(by_cell, counts.cumsum()[:-1]), strict=True):
+                    history = in_sequence(memory[cell : cell + 1], *(x[lanes] for x in values))
                     before[lanes], memory[cell] = history[:-1], history[-1]
             else:
-                for turn in _turns(indices):
-                    lanes, cells = piece.lanes[turn], indices[turn]
+                for group in _conflict_free_groups(indices):
+                    lanes, cells = access.lanes[group], indices[group]
                     before[lanes] = old = memory[cells]
                     memory[cells] = update(old, *(value[lanes] for value in values))
-            if kind in ("cas", "exch") and np.array_equal(memory[indices], at_first):
+            if kind in ("cas", "exch") and np.array_equal(memory[indices], initial):
                 batch.is_spinning = True  # most likely on a lock that another lane holds
         write(registers, mask, before)
 
     return run
 
 
-def _in_a_row(kind: str) -> Callable[..., Array] | None:
+def _in_sequence(kind: str) -> Callable[..., Array] | None:
     """The values that one address goes through, from its first, as many lanes update it."""
     update = _UPDATES[kind]
     if isinstance(update, np.ufunc):
         return lambda first, values: update.accumulate(np.append(first, values), dtype=first.dtype)
     if kind == "exch":
         return np.append
-    return _swaps_in_a_row if kind == "cas" else None
+    return _swaps_in_sequence if kind == "cas" else None
 
 
-def _swaps_in_a_row(first: Array, expected: Array, new: Array) -> Array:
-    history, turn = first.repeat(expected.size + 1), 0
-    while (swaps := (expected[turn:] == history[turn]) & (new[turn:] != history[turn])).any():
-        turn += int(swaps.argmax()) + 1
-        history[turn:] = new[turn - 1]
+def _swaps_in_sequence(first: Array, expected: Array, new: Array) -> Array:
+    history, done = first.repeat(expected.size + 1), 0
+    while (swaps := (expected[done:] == history[done]) & (new[done:] != history[done])).any():
+        done += int(swaps.argmax()) + 1
+        history[done:] = new[done - 1]
     return history
 
 
-def _turns(indices: Array) -> list[Array]:
+def _conflict_free_groups(indices: Array) -> list[Array]:
     """Positions in `indices`, in groups that each name no address twice."""
     order = np.argsort(indices, kind="stable")
-    ranked = indices[order]
-    turn = np.arange(indices.size) - np.searchsorted(ranked, ranked)
-    return np.split(order[np.argsort(turn, kind="stable")], np.cumsum(np.bincount(turn))[:-1])
+    ordered = indices[order]
+    rank = np.arange(indices.size) - np.searchsorted(ordered, ordered)
+    return np.split(order[np.argsort(rank, kind="stable")], np.cumsum(np.bincount(rank))[:-1])

@@ -1,20 +1,20 @@
 """Barriers of a block and of a warp. Threads that have exited count as having arrived.
 
-A lane that must wait is blocked, and runs the instruction again later; by then another lane's
+A lane that must wait is stalled, and runs the instruction again later; by then another lane's
 arrival may have released it.
 """
 
 import numpy as np
 
-from rudatune.emulator.machine.batch import Batch
+from rudatune.emulator.instructions.decoder import Decoder, instruction
+from rudatune.emulator.machine.batch import Action, Batch
 from rudatune.emulator.machine.races import AGENTS
-from rudatune.emulator.ptx.decoder import Decoder, instruction
 from rudatune.emulator.ptx.formats import PRED, U32, Array
-from rudatune.emulator.ptx.kernel import Action, Mask
+from rudatune.emulator.ptx.kernel import Mask
 
 
 class _BlockBarrier:
-    """One of the sixteen, in each block of the batch."""
+    """One numbered barrier (a block has sixteen), for every block of the batch."""
 
     def __init__(self, batch: Batch) -> None:
         self._batch = batch
@@ -22,8 +22,8 @@ class _BlockBarrier:
         self.waiting = np.zeros(batch.size, bool)
         self.released = np.zeros(batch.size, bool)
         self.votes = np.zeros(batch.size, bool)
-        self.ayes = np.zeros(batch.size, U32)  # of the round that released the lane
-        self.noes = np.zeros(batch.size, U32)
+        self.trues = np.zeros(batch.size, U32)  # of the round that released the lane
+        self.falses = np.zeros(batch.size, U32)
         self._clocks = np.zeros((batch.blocks, AGENTS), np.int64)
 
     def arrive(self, lanes: Array, votes: Array | None, *, wait: bool) -> None:
@@ -37,7 +37,7 @@ class _BlockBarrier:
         self.votes = np.where(new, False if votes is None else votes, self.votes)
         self._publish(new)
 
-    def settle(self, expected: int | None) -> None:
+    def try_release(self, expected: int | None) -> None:
         """Release the blocks in which all, or `expected`, threads have arrived."""
         batch = self._batch
         present = np.asarray((self.arrived | ~batch.live).reshape(batch.blocks, -1, 32).all(axis=2))
@@ -47,20 +47,20 @@ class _BlockBarrier:
             started = self.arrived.reshape(batch.blocks, -1, 32).any(axis=2)
             complete = 32 * (present & started).sum(axis=1) >= expected
         done = complete.repeat(batch.threads)
-        going = done & self.waiting
+        leaving = done & self.waiting
         if not (done & self.arrived).any():
             return
-        for tally, votes in ((self.ayes, self.votes), (self.noes, ~self.votes)):
+        for tally, votes in ((self.trues, self.votes), (self.falses, ~self.votes)):
             counts = (votes & self.arrived).reshape(batch.blocks, -1).sum(axis=1)
-            tally[going] = counts[batch.block[going]]
+            tally[leaving] = counts[batch.block[leaving]]
         if batch.races:
             if expected is None:
                 self._publish(done & ~batch.live)
-            warps = batch.warps_of(going)
+            warps = batch.warps_of(leaving)
             batch.races.acquire(warps, self._clocks[batch.block[warps * 32]])
             self._clocks[complete] = 0
         batch.progress += 1
-        self.released |= going
+        self.released |= leaving
         self.waiting &= ~done
         self.arrived &= ~done
 
@@ -99,25 +99,29 @@ def block_barrier(op: Decoder) -> Action:
             return None
         numbers, held = number(registers), np.zeros(batch.size, bool)
         for which in np.unique(numbers[lanes]).tolist():
-            mine = lanes & (numbers == which)
+            arriving = lanes & (numbers == which)
             if which not in barriers:
                 barriers[which] = _BlockBarrier(batch)
             barrier = barriers[which]
-            barrier.arrive(mine, vote(registers) if vote else None, wait=mode != "arrive")
-            barrier.settle(int(counts[0](registers)[mine.argmax()]) if counts else None)
-            going = mine & barrier.released
-            barrier.released &= ~going
-            held |= mine & barrier.waiting
+            barrier.arrive(arriving, vote(registers) if vote else None, wait=mode != "arrive")
+            barrier.try_release(int(counts[0](registers)[arriving.argmax()]) if counts else None)
+            leaving = arriving & barrier.released
+            barrier.released &= ~leaving
+            held |= arriving & barrier.waiting
             if write:
-                results = {"popc": barrier.ayes, "or": barrier.ayes > 0, "and": barrier.noes == 0}
-                write(registers, going, results[reduction])
-        return batch.block_here(held)
+                results = {
+                    "popc": barrier.trues,
+                    "or": barrier.trues > 0,
+                    "and": barrier.falses == 0,
+                }
+                write(registers, leaving, results[reduction])
+        return batch.stall(held)
 
     return run
 
 
 class _WarpBarrier:
-    """Its lanes may wait at different instructions."""
+    """The state of `bar.warp.sync`. A warp's lanes may wait at different instructions."""
 
     def __init__(self, batch: Batch) -> None:
         self.waiting = np.zeros(batch.size, bool)
@@ -142,6 +146,6 @@ def warp_barrier(op: Decoder) -> Action:
             batch.races.sync_warps(batch.warps_of(complete))
         barrier.waiting &= ~complete
         barrier.released = (barrier.released | complete) & ~lanes
-        return batch.block_here(lanes & barrier.waiting)
+        return batch.stall(lanes & barrier.waiting)
 
     return run

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from rudatune.emulator.ptx.decoder import Decoder, instruction
+from rudatune.emulator.instructions.decoder import Decoder, instruction
+from rudatune.emulator.machine.batch import Action
 from rudatune.emulator.ptx.formats import BITS, DTYPES, INTEGERS, U8, U32, U64, UNSIGNED, Array
-from rudatune.emulator.ptx.kernel import Action
 from rudatune.emulator.ptx.syntax import parse_number
 
 _REVERSED_BYTES = np.array([int(f"{byte:08b}"[::-1], 2) for byte in range(256)], U8)

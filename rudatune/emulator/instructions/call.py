@@ -6,10 +6,10 @@ import sys
 
 import numpy as np
 
-from rudatune.emulator.machine.batch import Batch
-from rudatune.emulator.ptx.decoder import Decoder, instruction
+from rudatune.emulator.instructions.decoder import Decoder, instruction
+from rudatune.emulator.machine.batch import Action, Batch
 from rudatune.emulator.ptx.formats import S64, U32, U64, Array
-from rudatune.emulator.ptx.kernel import Action, Mask
+from rudatune.emulator.ptx.kernel import Mask
 from rudatune.emulator.ptx.syntax import elements
 from rudatune.emulator.reports import Unsupported
 
@@ -43,11 +43,13 @@ def call(op: Decoder) -> Action:
 
 
 class _GridBarrier:
+    """The state of `grid.sync()`."""
+
     def __init__(self, batch: Batch) -> None:
         self.waiting = np.zeros(batch.size, bool)
         self.released = np.zeros(batch.size, bool)
 
-    def holds(self, batch: Batch, lanes: Array) -> Array:
+    def arrive(self, batch: Batch, lanes: Array) -> Array:
         """These lanes arrive, or try again. Returns those that must go on waiting."""
         new = lanes & ~self.waiting & ~self.released
         self.waiting |= new
@@ -70,15 +72,14 @@ def _grid_group(op: Decoder, result: str, *, synchronises: bool) -> Action:
     def run(batch: Batch, mask: Mask) -> Array | None:
         lanes = batch.active(mask)
         if synchronises and not batch.launch.is_cooperative:
-            batch.fail(
-                "trap", "a grid can synchronise only in a cooperative launch", lanes.argmax()
-            )
+            detail = "a grid can synchronise only in a cooperative launch"
+            batch.fail("trap", detail, lanes.argmax())
         for address in results:
             zeros = np.zeros(batch.size, U32 if synchronises else U64)
             batch.spaces.store("local", address(batch.registers), zeros, mask)
         if not synchronises:
             return None
-        return batch.block_here(batch.state(_GridBarrier).holds(batch, lanes))
+        return batch.stall(batch.state(_GridBarrier).arrive(batch, lanes))
 
     return run
 
@@ -91,8 +92,8 @@ class _ThreadMemory:
 
     def following(self, address: int) -> memoryview:
         addresses = np.full(self._batch.size, address)
-        (piece,) = self._batch.spaces.locate("generic", addresses, 1, self._mask)
-        return piece.buffer[piece.offsets[0] :].data
+        (access,) = self._batch.spaces.locate("generic", addresses, 1, self._mask)
+        return access.buffer[access.offsets[0] :].data
 
     def text(self, address: int) -> str:
         return bytes(self.following(address)[:65536]).partition(b"\0")[0].decode(errors="replace")

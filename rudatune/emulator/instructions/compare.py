@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from rudatune.emulator.machine.batch import Batch
-from rudatune.emulator.ptx.decoder import Decoder, instruction
+from rudatune.emulator.instructions.decoder import Decoder, instruction
+from rudatune.emulator.machine.batch import Action, Batch
 from rudatune.emulator.ptx.formats import (
     BITS,
     DTYPES,
@@ -17,7 +17,7 @@ from rudatune.emulator.ptx.formats import (
     encode,
     flush_subnormals,
 )
-from rudatune.emulator.ptx.kernel import Action, Mask
+from rudatune.emulator.ptx.kernel import Mask
 
 Relation = Callable[[Array, Array], Array]
 

@@ -1,10 +1,10 @@
 """Branches, exits, sleeps and fences."""
 
+from rudatune.emulator.instructions.decoder import Decoder, instruction
 from rudatune.emulator.instructions.load_store import SCOPES
-from rudatune.emulator.machine.batch import Batch
-from rudatune.emulator.ptx.decoder import Decoder, instruction
+from rudatune.emulator.machine.batch import Action, Batch
 from rudatune.emulator.ptx.formats import U32, Array
-from rudatune.emulator.ptx.kernel import Action, Mask
+from rudatune.emulator.ptx.kernel import Mask
 from rudatune.emulator.reports import Unsupported
 
 
@@ -18,7 +18,7 @@ def branch(op: Decoder) -> Action:
 
     def run(batch: Batch, mask: Mask) -> Array:
         lanes = batch.active(mask)
-        batch.send(batch.ready, target, lanes)
+        batch.add_lanes(batch.ready, target, lanes)
         return lanes
 
     return run

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from rudatune.emulator.ptx.decoder import Decoder, instruction
+from rudatune.emulator.instructions.decoder import Decoder, instruction
+from rudatune.emulator.machine.batch import Action
 from rudatune.emulator.ptx.formats import (
     BYTES,
     DTYPES,
@@ -23,7 +24,6 @@ from rudatune.emulator.ptx.formats import (
     flush_subnormals,
     saturate,
 )
-from rudatune.emulator.ptx.kernel import Action
 
 _TO_INTEGER: dict[str, Callable[[Array], Array]] = {
     "rni": np.rint,

@@ -1,22 +1,22 @@
-"""`cp.async`. A copy lands as late as it may, at its wait, and until then its target is poison."""
+"""`cp.async`. A copy completes only at its wait, and until then its target holds NaN."""
 
 from typing import NamedTuple
 
 import numpy as np
 
+from rudatune.emulator.instructions.decoder import Decoder, instruction
 from rudatune.emulator.instructions.load_store import PREFETCH_SIZES
-from rudatune.emulator.machine.batch import Batch
+from rudatune.emulator.machine.batch import Action, Batch
 from rudatune.emulator.machine.memory import POISON
 from rudatune.emulator.machine.spaces import UNITS
-from rudatune.emulator.ptx.decoder import Decoder, instruction
 from rudatune.emulator.ptx.formats import PRED, U8, U32, Array
-from rudatune.emulator.ptx.kernel import Action, Mask, Reader
+from rudatune.emulator.ptx.kernel import Mask, Reader
 from rudatune.emulator.ptx.syntax import parse_number
 from rudatune.emulator.reports import Unsupported
 
 
 class _Copy(NamedTuple):
-    """One entry for each lane that took part."""
+    """A copy in flight. Each field has one entry for each lane that took part."""
 
     lanes: Array
     groups: Array
@@ -28,6 +28,8 @@ class _Copy(NamedTuple):
 
 
 class _Queue:
+    """The copies in flight in a batch."""
+
     def __init__(self, batch: Batch) -> None:
         self.committed = np.zeros(batch.size, np.int64)  # groups so far, for each lane
         self.copies: list[_Copy] = []
@@ -52,14 +54,14 @@ def copy(op: Decoder) -> Action:
     def run(batch: Batch, mask: Mask) -> None:
         registers, spaces = batch.registers, batch.spaces
         data = _fetch(batch, source(registers), wanted(registers) * batch.active(mask), width)
-        piece = spaces.locate_shared("shared", target(registers), width, mask)
-        spaces.banks.count(piece.lanes, piece.offsets, width)
+        access = spaces.locate_shared("shared", target(registers), width, mask)
+        spaces.banks.count(access.lanes, access.offsets, width)
         if batch.races:
-            batch.races.start_write(piece.lanes, piece.offsets, width)
-        piece.units(width).put(piece.indices(width), poison)
+            batch.races.start_write(access.lanes, access.offsets, width)
+        access.units(width).put(access.indices(width), poison)
         queue = batch.state(_Queue)
-        groups = queue.committed[piece.lanes]
-        queue.copies.append(_Copy(piece.lanes, groups, piece.offsets, data[piece.lanes]))
+        groups = queue.committed[access.lanes]
+        queue.copies.append(_Copy(access.lanes, groups, access.offsets, data[access.lanes]))
 
     return run
 
@@ -90,7 +92,7 @@ def wait(op: Decoder) -> Action:
             due = pending.groups < due_before[pending.lanes]
             count = np.count_nonzero(due)
             if count:
-                _land(batch, pending if count == due.size else pending.where(due))
+                _complete(batch, pending if count == due.size else pending.where(due))
             if count < due.size:
                 remaining.append(pending.where(~due) if count else pending)
         queue.copies = remaining
@@ -121,7 +123,7 @@ def _fetch(batch: Batch, addresses: Array, sizes: Array, width: int) -> Array:
     return data
 
 
-def _land(batch: Batch, copy: _Copy) -> None:
+def _complete(batch: Batch, copy: _Copy) -> None:
     width = copy.data.itemsize
     batch.spaces.shared.view(copy.data.dtype).put(copy.offsets // width, copy.data)
     if batch.races:

@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from rudatune.emulator.ptx.decoder import Decoder, instruction
+from rudatune.emulator.instructions.decoder import Decoder, instruction
+from rudatune.emulator.machine.batch import Action
 from rudatune.emulator.ptx.formats import (
     DTYPES,
     F32,
@@ -19,10 +20,9 @@ from rudatune.emulator.ptx.formats import (
     flush_subnormals,
     saturate,
 )
-from rudatune.emulator.ptx.kernel import Action
 from rudatune.emulator.reports import Unsupported
 
-# A result in float64, and what the exact result has beyond it.
+# A result in float64, and its rounding error.
 Inexact = tuple[Array, Array | None]
 
 

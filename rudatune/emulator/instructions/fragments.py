@@ -7,7 +7,7 @@ lane's two neighbouring columns.
 
 import numpy as np
 
-from rudatune.emulator.ptx.decoder import Decoder
+from rudatune.emulator.instructions.decoder import Decoder
 from rudatune.emulator.ptx.formats import F16, F32, U32, Array, decode
 from rudatune.emulator.ptx.kernel import Mask, Registers
 
@@ -35,7 +35,7 @@ class Fragment:
         return tiles.reshape(warps, 8 * self._tiles_down, -1)
 
 
-class Result(Fragment):
+class WritableFragment(Fragment):
     """A fragment that is written too: an accumulator, or what `wmma` loads."""
 
     def __init__(self, op: Decoder, names: list[str], name: str, rows: int) -> None:

@@ -1,11 +1,11 @@
 """Loads and stores."""
 
+from rudatune.emulator.instructions.decoder import Decoder, instruction
 from rudatune.emulator.instructions.move import pack, unpack
-from rudatune.emulator.machine.batch import Batch
-from rudatune.emulator.machine.spaces import UNITS, Manner
-from rudatune.emulator.ptx.decoder import Decoder, instruction
+from rudatune.emulator.machine.batch import Action, Batch
+from rudatune.emulator.machine.spaces import UNITS, AccessKind
 from rudatune.emulator.ptx.formats import BITS, BYTES, DTYPES, INTEGERS, DType
-from rudatune.emulator.ptx.kernel import Action, Mask
+from rudatune.emulator.ptx.kernel import Mask
 
 SCOPES = ("cta", "cluster", "gpu", "sys")
 # No cache is modelled, so these hints change nothing.
@@ -19,13 +19,13 @@ def load(op: Decoder) -> Action:
     d, a = op.operands(2)
     op.option("nc")
     op.option(*PREFETCH_SIZES)
-    space, dtype, count, manner = _describe(op, a)
+    space, dtype, count, kind = _describe(op, a)
     address, writers = op.address(a), [op.target(x) for x in op.vector(d, count)]
     width = dtype.itemsize * count
 
     def run(batch: Batch, mask: Mask) -> None:
         registers = batch.registers
-        values = batch.spaces.load(space, address(registers), width, mask, manner).view(dtype)
+        values = batch.spaces.load(space, address(registers), width, mask, kind).view(dtype)
         if count == 1:
             writers[0](registers, mask, values)
         else:
@@ -37,7 +37,7 @@ def load(op: Decoder) -> Action:
 @instruction("st")
 def store(op: Decoder) -> Action:
     a, b = op.operands(2)
-    space, dtype, count, manner = _describe(op, a)
+    space, dtype, count, kind = _describe(op, a)
     address, readers = op.address(a), [op.source(x, dtype) for x in op.vector(b, count)]
     unit = UNITS[dtype.itemsize * count]
     op.stores(space, unit.itemsize)
@@ -45,7 +45,7 @@ def store(op: Decoder) -> Action:
     def run(batch: Batch, mask: Mask) -> None:
         registers = batch.registers
         values = readers[0](registers) if count == 1 else pack(registers, readers)
-        batch.spaces.store(space, address(registers), values.view(unit).ravel(), mask, manner)
+        batch.spaces.store(space, address(registers), values.view(unit).ravel(), mask, kind)
 
     return run
 
@@ -57,7 +57,7 @@ def prefetch(op: Decoder) -> Action:
     return lambda batch, mask: None
 
 
-def _describe(op: Decoder, address: str) -> tuple[str, DType, int, Manner]:
+def _describe(op: Decoder, address: str) -> tuple[str, DType, int, AccessKind]:
     space = op.space("global", "const", "shared", "local", "param")
     symbol = op.scope.symbol(address[1:-1].partition("+")[0])
     if symbol and space in ("param", "generic"):

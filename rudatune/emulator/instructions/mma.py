@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from rudatune.emulator.instructions.fragments import Fragment, Result, register_count
-from rudatune.emulator.machine.batch import Batch
+from rudatune.emulator.instructions.decoder import Decoder, instruction
+from rudatune.emulator.instructions.fragments import Fragment, WritableFragment, register_count
+from rudatune.emulator.machine.batch import Action, Batch
 from rudatune.emulator.machine.spaces import UNITS
-from rudatune.emulator.ptx.decoder import Decoder, instruction
 from rudatune.emulator.ptx.formats import U16, U32, Array
-from rudatune.emulator.ptx.kernel import Action, Mask
+from rudatune.emulator.ptx.kernel import Mask
 from rudatune.emulator.reports import Unsupported
 
 _FIRST_SM = {
@@ -33,7 +33,7 @@ def multiply(op: Decoder) -> Action:
     op.converges()
     depth = int(shape.partition("k")[2])
     d, a, b, c = op.operands(4)
-    out = Result(op, op.vector(d, register_count(16, 8, result)), result, 16)
+    out = WritableFragment(op, op.vector(d, register_count(16, 8, result)), result, 16)
     rows = Fragment(op, op.vector(a, register_count(16, depth, left)), left, 16)
     columns = Fragment(op, op.vector(b, register_count(8, depth, left)), left, 8)
     start = Fragment(op, op.vector(c, register_count(16, 8, addend)), addend, 16)

@@ -1,11 +1,12 @@
-"""Moves between registers, and between the address spaces' ways of naming a byte."""
+"""Moves between registers, and conversions between generic and state-space addresses."""
 
 import numpy as np
 
+from rudatune.emulator.instructions.decoder import Decoder, instruction
+from rudatune.emulator.machine.batch import Action
 from rudatune.emulator.machine.spaces import WINDOWS
-from rudatune.emulator.ptx.decoder import Decoder, instruction
 from rudatune.emulator.ptx.formats import BITS, DTYPES, INTEGERS, U64, UNSIGNED, Array
-from rudatune.emulator.ptx.kernel import Action, Mask, Reader, Registers, Writer
+from rudatune.emulator.ptx.kernel import Mask, Reader, Registers, Writer
 from rudatune.emulator.ptx.syntax import elements
 from rudatune.emulator.reports import Unsupported
 
@@ -40,7 +41,7 @@ def move(op: Decoder) -> Action:
     if dtype.itemsize // len(parts) not in UNSIGNED:
         raise Unsupported(f"a .{name} does not have {len(parts)} parts")
     part = UNSIGNED[dtype.itemsize // len(parts)]
-    op.plain = True
+    op.registers_only = True
     if a[0] == "{":
         write, readers = op.target(d), [op.source(x, part) for x in parts]
         return lambda batch, mask: write(

@@ -4,15 +4,15 @@ import functools
 
 import numpy as np
 
+from rudatune.emulator.instructions.decoder import Decoder, instruction
 from rudatune.emulator.instructions.mbarrier import BulkCopy, find_mbarriers
 from rudatune.emulator.machine import tensor_map
-from rudatune.emulator.machine.batch import Batch
+from rudatune.emulator.machine.batch import Action, Batch
 from rudatune.emulator.machine.memory import POISON
 from rudatune.emulator.machine.spaces import UNITS
 from rudatune.emulator.machine.tensor_map import TensorMap, swizzled
-from rudatune.emulator.ptx.decoder import Decoder, instruction
 from rudatune.emulator.ptx.formats import S32, U8, U16, U32, UNSIGNED, Array
-from rudatune.emulator.ptx.kernel import Action, Mask
+from rudatune.emulator.ptx.kernel import Mask
 from rudatune.emulator.ptx.syntax import elements
 from rudatune.emulator.reports import Unsupported
 
@@ -21,6 +21,8 @@ _POISON = np.full(16, POISON, U8).view(UNITS[16])
 
 
 class _Destination:
+    """The operands that all bulk copies have: the shared address and the mbarrier."""
+
     def __init__(self, op: Decoder, target: str, barrier: str) -> None:
         op.needs(90)
         if not op.option("shared::cta", "shared::cluster") or not op.option("global"):
@@ -28,17 +30,19 @@ class _Destination:
         op.require("mbarrier::complete_tx::bytes")
         self._target, self._barrier = op.address(target), op.address(barrier)
 
-    def send(self, batch: Batch, lane: int, data: Array, align: int, swizzle: int = 16) -> None:
+    def start_copy(
+        self, batch: Batch, lane: int, data: Array, align: int, swizzle: int = 16
+    ) -> None:
         registers, only = batch.registers, batch.lanes == lane
-        piece = batch.spaces.locate_shared(
+        access = batch.spaces.locate_shared(
             "shared", self._target(registers), data.nbytes, only, align=align
         )
-        offsets = swizzled(piece.offsets[0] + np.arange(0, data.nbytes, 16), swizzle)
+        offsets = swizzled(access.offsets[0] + np.arange(0, data.nbytes, 16), swizzle)
         cells = None
         if batch.races:
             batch.races.sync_warps(np.array([lane >> 5]))
             cells = batch.races.start_write(np.full(offsets.size, lane), offsets, 16)
-        piece.units(16).put(offsets >> 4, _POISON)
+        access.units(16).put(offsets >> 4, _POISON)
         ((barrier, _),) = find_mbarriers(batch, "shared", self._barrier(registers), only)
         barrier.copies.append(BulkCopy(offsets, data.view(UNITS[16]), cells))
         batch.progress += 1
@@ -55,9 +59,8 @@ def copy_bytes(op: Decoder) -> Action:
             if address % 16 or count % 16:
                 batch.fail("misaligned", "a bulk copy goes in aligned units of 16 bytes", lane)
             found = batch.spaces.allocation(address, count, lane)
-            destination.send(
-                batch, lane, found.contents[address - found.address :][:count].copy(), 16
-            )
+            data = found.contents[address - found.address :][:count].copy()
+            destination.start_copy(batch, lane, data, 16)
 
     return run
 
@@ -75,14 +78,14 @@ def copy_tensor(op: Decoder) -> Action:
 
     def run(batch: Batch, mask: Mask) -> None:
         registers = batch.registers
-        pieces = batch.spaces.locate(
+        accesses = batch.spaces.locate(
             "generic", descriptor(registers), tensor_map.SIZE, mask, align=64
         )
-        for piece in pieces:
-            for lane, offset in zip(piece.lanes, piece.offsets, strict=True):
-                tensor = _decode(piece.buffer[offset : offset + tensor_map.SIZE].tobytes())
-                if piece.space not in ("global", "param"):
-                    detail = f"a tensor map cannot be used from {piece.space} memory"
+        for access in accesses:
+            for lane, offset in zip(access.lanes, access.offsets, strict=True):
+                tensor = _decode(access.buffer[offset : offset + tensor_map.SIZE].tobytes())
+                if access.space not in ("global", "param"):
+                    detail = f"a tensor map cannot be used from {access.space} memory"
                     batch.fail("illegal instruction", detail, lane)
                 if tensor is None or len(tensor.shape) != rank or bool(tensor.pixels) != im2col:
                     detail = "the address does not hold a tensor map of this rank and mode"
@@ -90,7 +93,7 @@ def copy_tensor(op: Decoder) -> Action:
                 start = [int(read(registers)[lane]) for read in starts]
                 tap = [int(read(registers)[lane]) for read in taps]
                 data = _gather(batch, lane, tensor, start, tap)
-                destination.send(batch, lane, data, 128, tensor.swizzle)
+                destination.start_copy(batch, lane, data, 128, tensor.swizzle)
 
     return run
 
@@ -104,9 +107,8 @@ def _gather(batch: Batch, lane: int, tensor: TensorMap, start: list[int], tap: l
         batch.fail("illegal instruction", f"the pixel {start} is outside the im2col box", lane)
     coordinates = tensor.column(start, tap) if tensor.pixels else tensor.tile(start)
     inside, offsets = np.ones(1, bool), np.zeros(1, np.int64)
-    for index, size, stride in list(zip(coordinates, tensor.shape, tensor.strides, strict=True))[
-        ::-1
-    ]:
+    axes = list(zip(coordinates, tensor.shape, tensor.strides, strict=True))
+    for index, size, stride in reversed(axes):
         inside = inside & (index >= 0) & (index < size)
         offsets = offsets + index * stride
     bits = UNSIGNED[tensor.itemsize]

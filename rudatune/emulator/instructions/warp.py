@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from rudatune.emulator.machine.batch import Batch
-from rudatune.emulator.ptx.decoder import Decoder, instruction
+from rudatune.emulator.instructions.decoder import Decoder, instruction
+from rudatune.emulator.machine.batch import Action, Batch
 from rudatune.emulator.ptx.formats import DTYPES, PRED, S32, U32, Array
-from rudatune.emulator.ptx.kernel import Action, Mask, Writer
+from rudatune.emulator.ptx.kernel import Mask, Writer
 
 _LANE_BITS = np.uint32(1) << np.arange(32, dtype=U32)
 
@@ -47,14 +47,14 @@ def vote(op: Decoder) -> Action:
     op.require("b32" if mode == "ballot" else "pred")
     d, a, m = op.operands(3)
     op.converges(members=m)
-    write, opinion, members = op.target(d), op.source(a, PRED), op.source(m, U32)
+    write, predicate, members = op.target(d), op.source(a, PRED), op.source(m, U32)
 
     def run(batch: Batch, mask: Mask) -> None:
         voters = members(batch.registers) & batch.ballot(batch.active(mask))
-        ayes = voters & batch.ballot(opinion(batch.registers))
-        everyone, nobody = ayes == voters, ayes == 0
-        results = {"ballot": ayes, "all": everyone, "any": ~nobody, "uni": everyone | nobody}
-        write(batch.registers, mask, results[mode])
+        true_votes = voters & batch.ballot(predicate(batch.registers))
+        all_true, none_true = true_votes == voters, true_votes == 0
+        results = {"all": all_true, "any": ~none_true, "uni": all_true | none_true}
+        write(batch.registers, mask, results.get(mode, true_votes))
 
     return run
 

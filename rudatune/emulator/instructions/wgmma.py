@@ -6,12 +6,12 @@ import re
 import attrs
 import numpy as np
 
-from rudatune.emulator.instructions.fragments import Fragment, Result, register_count
-from rudatune.emulator.machine.batch import Batch
+from rudatune.emulator.instructions.decoder import Decoder, instruction
+from rudatune.emulator.instructions.fragments import Fragment, WritableFragment, register_count
+from rudatune.emulator.machine.batch import Action, Batch
 from rudatune.emulator.machine.tensor_map import swizzled
-from rudatune.emulator.ptx.decoder import Decoder, instruction
 from rudatune.emulator.ptx.formats import DTYPES, F32, PRED, U64, UNSIGNED, Array, decode
-from rudatune.emulator.ptx.kernel import Action, Mask
+from rudatune.emulator.ptx.kernel import Mask
 from rudatune.emulator.ptx.syntax import parse_number
 from rudatune.emulator.reports import Unsupported
 
@@ -28,12 +28,14 @@ class _Group:
 
 
 class _Pipelines:
+    """The `wgmma` groups in flight, for each warpgroup of a batch."""
+
     def __init__(self, batch: Batch) -> None:
         self.fenced = np.zeros(batch.size, bool)
         # By the warpgroup's first lane. The last group of each is the one not yet committed.
         self.groups = {first: [_Group()] for first in range(0, batch.size, _WARPGROUP)}
 
-    def publish(self, batch: Batch) -> None:
+    def update_registers_in_flight(self, batch: Batch) -> None:
         users: dict[frozenset[int], Array] = {}
         for first, groups in self.groups.items():
             busy = frozenset().union(*(group.accumulators for group in groups))
@@ -41,7 +43,7 @@ class _Pipelines:
         batch.registers_in_flight.clear()
         for busy, lanes in users.items():
             for register in busy:
-                batch.send(batch.registers_in_flight, register, lanes)
+                batch.add_lanes(batch.registers_in_flight, register, lanes)
 
 
 def _warpgroups(batch: Batch, mask: Mask) -> list[int]:
@@ -91,7 +93,7 @@ def wait(op: Decoder) -> Action:
                 for slots in groups.pop(0).reads:
                     assert batch.races is not None
                     batch.races.finish_read(first, slots)
-        pipelines.publish(batch)
+        pipelines.update_registers_in_flight(batch)
 
     return run
 
@@ -109,7 +111,7 @@ def multiply(op: Decoder) -> Action:
     flags = 0 if name == "tf32" else 1 if a_in_registers else 2
     d, a, b, accumulates, sign_a, sign_b, *transposed = op.operands(6 + flags)
     a_by_columns, b_by_columns = [False, False, *(bool(parse_number(x)) for x in transposed)][-2:]
-    total = Result(op, op.vector(d, register_count(16, width, result)), result, 16)
+    total = WritableFragment(op, op.vector(d, register_count(16, width, result)), result, 16)
     accumulators = set(op.registers)
     fragment = Fragment(op, op.vector(a, 4), name, 16) if a_in_registers else None
     a_descriptor = None if a_in_registers else op.source(a, U64)
@@ -133,7 +135,7 @@ def multiply(op: Decoder) -> Action:
             right = _read_tile(batch, first, group, descriptor, width, name, b_by_columns)
             sums[index] = sign * (left @ right.T) + (sums[index] if keeps(registers)[first] else 0)
         total.write(registers, mask, sums.reshape(-1, 16, width))
-        pipelines.publish(batch)
+        pipelines.update_registers_in_flight(batch)
 
     return run
 

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from rudatune.emulator.instructions.fragments import Fragment, Result, register_count
-from rudatune.emulator.machine.batch import Batch
+from rudatune.emulator.instructions.decoder import Decoder, instruction
+from rudatune.emulator.instructions.fragments import Fragment, WritableFragment, register_count
+from rudatune.emulator.machine.batch import Action, Batch
 from rudatune.emulator.machine.spaces import UNITS
-from rudatune.emulator.ptx.decoder import Decoder, instruction
 from rudatune.emulator.ptx.formats import DTYPES, U32, UNSIGNED, Array
-from rudatune.emulator.ptx.kernel import Action, Mask, Registers
+from rudatune.emulator.ptx.kernel import Mask, Registers
 from rudatune.emulator.reports import Unsupported
 
 _SHAPES = {
@@ -56,20 +56,16 @@ class _Matrix:
         chunks, rounds = self.lines * self._chunks_in_line, []
         for first in range(0, chunks, 32):
             line, chunk = np.divmod(first + batch.lane, self._chunks_in_line)
-            takers = mask if chunks >= 32 else lanes & (batch.lane < chunks)
-            rounds.append((start + line * pitch + 16 * chunk, takers))
+            active = mask if chunks >= 32 else lanes & (batch.lane < chunks)
+            rounds.append((start + line * pitch + 16 * chunk, active))
         return rounds
-
-    @property
-    def size(self) -> int:
-        return self.rows * self.columns
 
 
 @instruction("wmma.load.a", "wmma.load.b", "wmma.load.c")
 def load(op: Decoder) -> Action:
     d, a, *stride = op.operands(2, 3)
     matrix = _Matrix(op, op.name[-1], a, stride)
-    fragment = Result(op, op.vector(d, matrix.registers), matrix.name, matrix.rows)
+    fragment = WritableFragment(op, op.vector(d, matrix.registers), matrix.name, matrix.rows)
 
     def run(batch: Batch, mask: Mask) -> None:
         warps = batch.size // 32
@@ -77,7 +73,7 @@ def load(op: Decoder) -> Action:
             batch.spaces.load(matrix.space, addresses, 16, lanes, "warp").reshape(warps, 32)
             for addresses, lanes in matrix.rounds(batch, mask)
         ]
-        values = np.concatenate(rounds, axis=1).view(matrix.bits)[:, : matrix.size]
+        values = np.concatenate(rounds, axis=1).view(matrix.bits)[:, : matrix.rows * matrix.columns]
         values = values.reshape(warps, matrix.lines, -1)
         fragment.write_bits(
             batch.registers, mask, values.swapaxes(1, 2) if matrix.flipped else values
@@ -123,7 +119,7 @@ def multiply(op: Decoder) -> Action:
         names = op.vector(text, _count(which, rows, columns, name))
         return Fragment(op, names[: register_count(rows, columns, name)], name, rows)
 
-    out = Result(op, op.vector(d, register_count(m, n, result)), result, m)
+    out = WritableFragment(op, op.vector(d, register_count(m, n, result)), result, m)
     left, right = fragment(a, "a", m, k, operand), fragment(b, "b", n, k, operand)
     start = fragment(c, "c", m, n, addend)
 

@@ -11,6 +11,8 @@ from rudatune.emulator.ptx.formats import Array
 
 
 class BankCounter:
+    """Adds up the bank conflicts of one batch."""
+
     def __init__(self, size: int) -> None:
         self.conflicts = 0
         self._size = size

@@ -4,19 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from rudatune.emulator.machine.races import RaceChecker
+from rudatune.emulator.machine.lanes import Lanes
+from rudatune.emulator.machine.launch import Launch
 from rudatune.emulator.machine.spaces import Spaces
 from rudatune.emulator.machine.specials import SPECIAL_REGISTERS
-from rudatune.emulator.ptx.formats import PRED, U32, UNSIGNED, Array, DType
+from rudatune.emulator.ptx.formats import PRED, UNSIGNED, Array, DType
 from rudatune.emulator.ptx.kernel import Mask, Registers
-from rudatune.emulator.reports import Fault, FaultKind, KernelFault
-
-if TYPE_CHECKING:
-    from rudatune.emulator.machine.launch import Launch
 
 State = TypeVar("State")
 Groups = dict[int, Array]  # step: the lanes that are at it
@@ -24,35 +21,22 @@ Groups = dict[int, Array]  # step: the lanes that are at it
 _UNWRITTEN = 0xFFF9_FFF9_FFF9_FFF9  # a NaN at every width, and no valid address
 
 
-class Batch:
-    launch: Launch
-    first_block: int
-    # For each lane: its block in the batch, its thread in the block, and its place in the warp.
-    block: Array
-    thread: Array
-    lane: Array
+class Batch(Lanes):
+    """The registers, memory and scheduling state of the blocks that run together."""
 
     def __init__(self, launch: Launch, first_block: int, blocks: int) -> None:
-        self.launch = launch
-        self.first_block = first_block
-        self.blocks = blocks
-        self.threads = -(-math.prod(launch.block) // 32) * 32  # lanes for each block
-        self.size = blocks * self.threads
-        self.lanes = np.arange(self.size)
-        self.block, self.thread = np.divmod(self.lanes, self.threads)
-        self.lane = self.lanes & 31
+        super().__init__(launch, first_block, blocks)
         self.live = self.thread < math.prod(launch.block)
-        self.everyone = np.ones(self.size, bool)
+        self.all_lanes = np.ones(self.size, bool)
         self.registers = self._initial_registers()
         self.spaces = Spaces(self)
-        self.races = RaceChecker(self, self.spaces.shared.size) if launch.check_races else None
+        self.races = self.spaces.races
 
-        self.step = 0
         self.ready: Groups = {0: self.live}
-        self.blocked: Groups = {}  # these try their step again when nothing else can run
+        self.stalled: Groups = {}  # these try their step again when nothing else can run
         self.yielded: Groups = {}  # these can run, but let the others go first
         self.is_spinning = False  # the last group to run seems to wait for another
-        self.progress = 0  # moves whenever something happens that could unblock a lane
+        self.progress = 0  # grows whenever something happens that could wake a stalled lane
         self.ticks = 0  # steps so far, plus the time slept: the kernel's own clock
         self.slept = 0
         self.registers_in_flight: dict[int, Array] = {}  # register: the lanes that await it
@@ -65,44 +49,17 @@ class Batch:
         return cast(State, self._states[make])
 
     def active(self, mask: Mask) -> Array:
-        return self.everyone if mask is None else mask
+        return self.all_lanes if mask is None else mask
 
-    def send(self, groups: Groups, step: int, lanes: Array) -> None:
+    def add_lanes(self, groups: Groups, step: int, lanes: Array) -> None:
         groups[step] = groups[step] | lanes if step in groups else lanes
 
-    def block_here(self, lanes: Array) -> Array | None:
-        """Hold these lanes at the current step. An action returns what this does."""
+    def stall(self, lanes: Array) -> Array | None:
+        """Make these lanes wait at the current step. An action returns this method's result."""
         if not lanes.any():
             return None
-        self.send(self.blocked, self.step, lanes)
+        self.add_lanes(self.stalled, self.step, lanes)
         return lanes
-
-    def ballot(self, flags: Array) -> Array:
-        """For each lane, the flags of its warp as 32 bits."""
-        return np.packbits(flags, bitorder="little").view(U32).repeat(32)
-
-    def warps_of(self, lanes: Array) -> Array:
-        return np.flatnonzero(lanes.reshape(-1, 32).any(axis=1))
-
-    def thread_index(self, axis: int) -> Array:
-        return _coordinate(self.thread, self.launch.block, axis)
-
-    def block_index(self, axis: int) -> Array:
-        return _coordinate(self.first_block + self.block, self.launch.grid, axis)
-
-    def fail(self, kind: FaultKind, detail: str, lane: int | np.integer[Any]) -> NoReturn:
-        kernel = self.launch.kernel
-        step = kernel.steps[self.step]
-        fault = Fault(
-            kind=kind,
-            detail=detail,
-            kernel=kernel.function.name,
-            line=step.line,
-            instruction=step.text,
-            block=tuple(int(self.block_index(axis)[lane]) for axis in range(3)),
-            thread=tuple(int(self.thread_index(axis)[lane]) for axis in range(3)),
-        )
-        raise KernelFault(fault)
 
     def close(self) -> None:
         """Break the cycles, so that the arrays go now and not at the next collection."""
@@ -124,5 +81,5 @@ class Batch:
         return value.astype(bits).view(dtype)
 
 
-def _coordinate(index: Array, shape: tuple[int, ...], axis: int) -> Array:
-    return np.asarray(index // math.prod(shape[:axis]) % shape[axis])
+# Executes one instruction. Returns the lanes that do not go on to the next, or None if all do.
+Action = Callable[[Batch, Mask], Array | None]

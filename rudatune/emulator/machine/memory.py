@@ -17,15 +17,17 @@ _LARGEST_POISONED = 64 << 20  # larger ones stay untouched, and cost nothing unt
 
 @attrs.define(eq=False)
 class Allocation:
+    """One range of global memory, with the NumPy array that holds its bytes."""
+
     address: int
     contents: Array  # bytes
     device: int | None  # None if every device can reach it
-    on_host: bool = False  # the address is good on the host too
+    on_host: bool = False  # the host can use the same address
     managed: bool = False
-    end: int = attrs.field(init=False)
 
-    def __attrs_post_init__(self) -> None:
-        self.end = self.address + self.contents.size
+    @property
+    def end(self) -> int:
+        return self.address + self.contents.size
 
 
 class GlobalMemory:

@@ -1,6 +1,6 @@
 """Find races on shared memory, and uses of data that is still in flight.
 
-Each access leaves a stamp: the time, plus the thread that made it. Time moves at each
+Each access leaves a stamp: a logical time, plus the thread that made it. Time moves at each
 synchronisation. Each warp has a vector clock, which says up to what time it has seen the accesses
 of every other agent. Two accesses race if one writes and the later cannot have seen the earlier.
 Agents are the block's warps, and one copy engine for each mbarrier.
@@ -9,35 +9,33 @@ Clocks are kept for warps, not threads: when one lane synchronises, its whole wa
 have done so.
 """
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
 import numpy as np
 
+from rudatune.emulator.machine.lanes import Lanes
 from rudatune.emulator.ptx.formats import Array
-
-if TYPE_CHECKING:
-    from rudatune.emulator.machine.batch import Batch
 
 AGENTS = 64
 _FIRST_ENGINE = 1024  # engines are numbered as threads that no block can have
 _TICK = 2048  # leaves room in a stamp for the thread
-_WHO = _TICK - 1
+_THREAD_MASK = _TICK - 1
 _IN_FLIGHT = 1 << 60  # a time that no clock reaches
 
 
 class RaceChecker:
-    def __init__(self, batch: Batch, shared_bytes: int) -> None:
+    """The last write and the last reads of each cell of a batch's shared memory."""
+
+    def __init__(self, batch: Lanes, shared_bytes: int) -> None:
         self._batch = batch
-        self._grain = batch.launch.kernel.narrowest_store
-        self._shift = self._grain.bit_length() - 1
+        self._granularity = batch.launch.kernel.narrowest_store
+        self._shift = self._granularity.bit_length() - 1
         self._warps = batch.threads // 32  # in a block
         self._now = _TICK
         # A stamp of 0 is no access, and every clock starts past it.
         self._clocks = np.ones((batch.size // 32, AGENTS), np.int64)
         self._clock_row = (batch.lanes >> 5) * AGENTS
-        self._writes = np.zeros(shared_bytes // self._grain, np.int64)
+        self._writes = np.zeros(shared_bytes // self._granularity, np.int64)
         self._reads = np.zeros((self._writes.size, self._warps), np.int64)  # the last of each warp
 
     # Accesses
@@ -53,30 +51,26 @@ class RaceChecker:
             self.sync_warps(lanes >> 5 if lanes.size < self._batch.size else slice(None))
 
     def write(
-        self,
-        lanes: Array,
-        offsets: Array,
-        width: int,
-        old: Array,
-        new: Array,
-        whole_warp: bool = False,
+        self, lanes: Array, offsets: Array, old: Array, new: Array, whole_warp: bool = False
     ) -> None:
+        width = new.itemsize
         if whole_warp:
             self.sync_warps(lanes >> 5)
-        changes = np.repeat(_differ(old, new), max(1, width // self._grain))
+        changes = np.repeat(_differ(old, new), max(1, width // self._granularity))
         lanes, cells = self._cells(lanes, offsets, width)
         threads = self._batch.thread.take(lanes)
         self._check_writes(lanes, threads, cells, "writes", changes)
         self._check_reads(lanes, threads, cells)
         self._writes.put(cells, threads + self._now)
 
-    def check_rivals(self, lanes: Array, offsets: Array, stored: Array, wanted: Array) -> None:
+    def check_same_address(
+        self, lanes: Array, offsets: Array, stored: Array, wanted: Array
+    ) -> None:
         """Lanes of one store may share an address only if they agree on the value."""
-        lost = _differ(stored, wanted)
-        if lost.any():
-            loser = lost.argmax()
-            winner = lanes[(offsets == offsets[loser]) & ~lost][0]
-            self._race(lanes[loser], "writes", "writes too", self._batch.thread[winner])
+        if (overwritten := _differ(stored, wanted)).any():
+            first = overwritten.argmax()
+            other = lanes[(offsets == offsets[first]) & ~overwritten][0]
+            self._race(lanes[first], "writes", "writes too", self._batch.thread[other])
 
     def atomic(self, lanes: Array, offsets: Array, width: int) -> None:
         """Atomics do not race each other, so they leave no stamp."""
@@ -97,7 +91,7 @@ class RaceChecker:
         self._writes.put(cells, self._batch.thread.take(lanes) + self._now)
 
     def finish_engine_write(self, cells: Array, engine: int, clock: Array) -> None:
-        """A bulk copy lands. Only those that acquire `clock` may use its data."""
+        """A bulk copy completes. Only warps that acquire `clock` may use its data."""
         thread = _FIRST_ENGINE + engine % 32 * 32
         self._writes.put(cells, thread + self._now)
         self._now += _TICK
@@ -141,7 +135,7 @@ class RaceChecker:
 
     def _cells(self, lanes: Array, offsets: Array, width: int) -> tuple[Array, Array]:
         cells = offsets >> self._shift
-        count = width // self._grain
+        count = width // self._granularity
         if count <= 1:
             return lanes, cells
         return lanes.repeat(count), (cells[:, None] + np.arange(count)).ravel()
@@ -150,13 +144,13 @@ class RaceChecker:
         self, lanes: Array, threads: Array, cells: Array, verb: str, changes: Array | None = None
     ) -> None:
         stamps = self._writes.take(cells)
-        writers = stamps & _WHO
+        writers = stamps & _THREAD_MASK
         unseen = stamps >= self._clocks.take(self._clock_row.take(lanes) + (writers >> 5))
         if not unseen.any():
             return
-        flying = stamps >= _IN_FLIGHT
-        if flying.any():
-            first = flying.argmax()
+        in_flight = stamps >= _IN_FLIGHT
+        if in_flight.any():
+            first = in_flight.argmax()
             detail = (
                 f"this thread {verb} shared memory that an asynchronous copy by thread "
                 f"{writers[first]} is still filling"
@@ -174,13 +168,13 @@ class RaceChecker:
         unseen = stamps >= self._clocks[:, : self._warps].take(lanes >> 5, axis=0)
         if not unseen.any():
             return
-        unseen &= ((stamps & _WHO) != threads[:, None]) | (stamps >= _IN_FLIGHT)
+        unseen &= ((stamps & _THREAD_MASK) != threads[:, None]) | (stamps >= _IN_FLIGHT)
         if unseen.any():
             first, warp = np.argwhere(unseen)[0]
             if stamps[first, warp] >= _IN_FLIGHT:
                 detail = "this thread writes shared memory that is still being read asynchronously"
                 self._batch.fail("missing wait", detail, lanes[first])
-            self._race(lanes[first], "writes", "read", stamps[first, warp] & _WHO)
+            self._race(lanes[first], "writes", "read", stamps[first, warp] & _THREAD_MASK)
 
     def _race(self, lane: int, verb: str, other_verb: str, other: int) -> NoReturn:
         if other >= _FIRST_ENGINE:

@@ -1,18 +1,15 @@
 """Loads and stores in every state space, checked for bounds, alignment and races."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from rudatune.emulator.machine.banks import BankCounter
+from rudatune.emulator.machine.lanes import Lanes
 from rudatune.emulator.machine.memory import POISON, Allocation
+from rudatune.emulator.machine.races import RaceChecker
 from rudatune.emulator.ptx.formats import UNSIGNED, Array, DType
 from rudatune.emulator.ptx.kernel import Mask
-
-if TYPE_CHECKING:
-    from rudatune.emulator.machine.batch import Batch
 
 # Where each space lies among generic addresses. The host maps nothing at these.
 _WINDOW_BITS = 36
@@ -22,10 +19,10 @@ UNITS: dict[int, DType] = {**UNSIGNED, 16: np.dtype("V16"), 32: np.dtype("V32")}
 
 # "plain" is an ordinary access. "volatile" may race by design. "warp" is made by a whole warp
 # at once, so its lanes cannot race each other.
-Manner = Literal["plain", "volatile", "warp"]
+AccessKind = Literal["plain", "volatile", "warp"]
 
 
-class Piece(NamedTuple):
+class Access(NamedTuple):
     """The part of an access that falls in one buffer."""
 
     space: str
@@ -41,7 +38,9 @@ class Piece(NamedTuple):
 
 
 class Spaces:
-    def __init__(self, batch: Batch) -> None:
+    """A batch's shared, local and parameter memory, and its way into global memory."""
+
+    def __init__(self, batch: Lanes) -> None:
         self._batch = batch
         launch = batch.launch
         self.shared_start = launch.kernel.shared_start
@@ -53,43 +52,44 @@ class Spaces:
         self._local = np.full(batch.size * self._local_pitch, POISON, np.uint8)
         self._parameters = np.frombuffer(launch.parameters, np.uint8)
         self.banks = BankCounter(batch.size)
+        self.races = RaceChecker(batch, self.shared.size) if launch.check_races else None
 
     def load(
-        self, space: str, addresses: Array, width: int, mask: Mask, manner: Manner = "plain"
+        self, space: str, addresses: Array, width: int, mask: Mask, kind: AccessKind = "plain"
     ) -> Array:
         """One unit of `width` bytes for every lane; zero for those outside `mask`."""
-        pieces = self.locate(space, addresses, width, mask, reading=True)
+        accesses = self.locate(space, addresses, width, mask, reading=True)
         values = None
-        for piece in pieces:
-            if piece.space == "shared":
-                self.banks.count(piece.lanes, piece.offsets, width)
-                if self._batch.races and manner != "volatile":
-                    self._batch.races.read(piece.lanes, piece.offsets, width, manner == "warp")
-            found = piece.units(width).take(piece.indices(width))
+        for access in accesses:
+            if access.space == "shared":
+                self.banks.count(access.lanes, access.offsets, width)
+                if self.races and kind != "volatile":
+                    self.races.read(access.lanes, access.offsets, width, kind == "warp")
+            found = access.units(width).take(access.indices(width))
             if found.size == self._batch.size:
                 return found
             if values is None:
                 values = np.zeros(self._batch.size, UNITS[width])
-            values[piece.lanes] = found
+            values[access.lanes] = found
         return np.zeros(self._batch.size, UNITS[width]) if values is None else values
 
     def store(
-        self, space: str, addresses: Array, values: Array, mask: Mask, manner: Manner = "plain"
+        self, space: str, addresses: Array, values: Array, mask: Mask, kind: AccessKind = "plain"
     ) -> None:
         width = values.itemsize
-        for piece in self.locate(space, addresses, width, mask):
-            if piece.space == "param":
-                self._batch.fail("out of bounds", "a write to a parameter", piece.lanes[0])
-            mine = values if piece.lanes.size == values.size else values[piece.lanes]
-            units, indices = piece.units(width), piece.indices(width)
-            races = self._batch.races if manner != "volatile" else None
-            before = units.take(indices) if piece.space == "shared" and races else None
-            units.put(indices, mine)
-            if piece.space == "shared":
-                self.banks.count(piece.lanes, piece.offsets, width)
+        for access in self.locate(space, addresses, width, mask):
+            if access.space == "param":
+                self._batch.fail("out of bounds", "a write to a parameter", access.lanes[0])
+            stored = values if access.lanes.size == values.size else values[access.lanes]
+            units, indices = access.units(width), access.indices(width)
+            races = self.races if kind != "volatile" else None
+            before = units.take(indices) if access.space == "shared" and races else None
+            units.put(indices, stored)
+            if access.space == "shared":
+                self.banks.count(access.lanes, access.offsets, width)
             if races and before is not None:
-                races.write(piece.lanes, piece.offsets, width, before, mine, manner == "warp")
-                races.check_rivals(piece.lanes, piece.offsets, units.take(indices), mine)
+                races.write(access.lanes, access.offsets, before, stored, kind == "warp")
+                races.check_same_address(access.lanes, access.offsets, units.take(indices), stored)
 
     def locate(
         self,
@@ -100,7 +100,7 @@ class Spaces:
         *,
         align: int = 0,
         reading: bool = False,
-    ) -> list[Piece]:
+    ) -> list[Access]:
         """Check an access of `width` bytes, and find the bytes that it names."""
         lanes = self._batch.lanes
         if mask is not None:
@@ -119,25 +119,25 @@ class Spaces:
             return self._in_global(lanes, addresses, width)
         if space != "generic":
             return [self._in_window(space, lanes, addresses, width, reading)]
-        pieces = []
+        accesses = []
         for name, start in WINDOWS.items():
             inside = (addresses >> _WINDOW_BITS) == (start >> _WINDOW_BITS)
             if inside.any():
                 relative = addresses[inside] - start
-                pieces.append(self._in_window(name, lanes[inside], relative, width, reading))
+                accesses.append(self._in_window(name, lanes[inside], relative, width, reading))
                 lanes, addresses = lanes[~inside], addresses[~inside]
-        return pieces + self._in_global(lanes, addresses, width)
+        return accesses + self._in_global(lanes, addresses, width)
 
     def locate_shared(
         self, space: str, addresses: Array, width: int, mask: Mask, *, align: int = 0
-    ) -> Piece:
+    ) -> Access:
         """`locate`, for an operand that must be in shared memory. `mask` is not empty."""
-        pieces = self.locate(space, addresses, width, mask, align=align)
-        for piece in pieces:
-            if piece.space != "shared":
-                detail = f"expected an address in shared memory, got one in {piece.space} memory"
-                self._batch.fail("out of bounds", detail, piece.lanes[0])
-        return pieces[0]
+        accesses = self.locate(space, addresses, width, mask, align=align)
+        for access in accesses:
+            if access.space != "shared":
+                detail = f"expected an address in shared memory, got one in {access.space} memory"
+                self._batch.fail("out of bounds", detail, access.lanes[0])
+        return accesses[0]
 
     def allocation(self, address: int, width: int, lane: int) -> Allocation:
         """The allocation that holds these bytes of global memory."""
@@ -151,8 +151,8 @@ class Spaces:
             self._batch.fail("out of bounds", detail, lane)
         return found
 
-    def _in_global(self, lanes: Array, addresses: Array, width: int) -> list[Piece]:
-        pieces: list[Piece] = []
+    def _in_global(self, lanes: Array, addresses: Array, width: int) -> list[Access]:
+        accesses: list[Access] = []
         while lanes.size:
             lowest = addresses.argmin()
             found = self.allocation(int(addresses[lowest]), width, lanes[lowest])
@@ -160,24 +160,24 @@ class Spaces:
             skip = -found.address % width if width in UNITS else 0
             buffer, start = found.contents[skip:], found.address + skip
             if addresses.max() <= found.end - width:
-                return [*pieces, Piece("global", buffer, lanes, addresses - start)]
+                return [*accesses, Access("global", buffer, lanes, addresses - start)]
             inside = addresses <= found.end - width
-            pieces.append(Piece("global", buffer, lanes[inside], addresses[inside] - start))
+            accesses.append(Access("global", buffer, lanes[inside], addresses[inside] - start))
             lanes, addresses = lanes[~inside], addresses[~inside]
-        return pieces
+        return accesses
 
     def _in_window(
         self, space: str, lanes: Array, addresses: Array, width: int, reading: bool
-    ) -> Piece:
+    ) -> Access:
         start, end = 0, self._batch.launch.kernel.ends[space]
         if space == "shared":
             start, end = self.shared_start, self.shared_end
             base = self.shared_base if lanes is self._batch.lanes else self.shared_base[lanes]
-            piece = Piece(space, self.shared, lanes, addresses + base)
+            access = Access(space, self.shared, lanes, addresses + base)
         elif space == "local":
-            piece = Piece(space, self._local, lanes, addresses + lanes * self._local_pitch)
+            access = Access(space, self._local, lanes, addresses + lanes * self._local_pitch)
         else:
-            piece = Piece(space, self._parameters, lanes, addresses)
+            access = Access(space, self._parameters, lanes, addresses)
         # The compiler may widen an aligned load past the end of an array, and drop the excess.
         last = end - 1 if reading and space != "param" else end - width
         if addresses.min() < start or addresses.max() > last:
@@ -187,7 +187,7 @@ class Spaces:
                 f"of {end - start} bytes"
             )
             self._batch.fail("out of bounds", detail, lanes[first])
-        return piece
+        return access
 
 
 def _round_up(size: int, multiple: int) -> int:

@@ -1,17 +1,12 @@
-"""The special registers that keep one value for the whole of a thread's life."""
-
-from __future__ import annotations
+"""The special registers that are constant for a thread, such as `%tid`."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from rudatune.emulator.architectures import MULTIPROCESSORS
+from rudatune.emulator.machine.lanes import Lanes
 from rudatune.emulator.ptx.formats import Array
 
-if TYPE_CHECKING:
-    from rudatune.emulator.machine.batch import Batch
-
-Special = Callable[["Batch"], Array | int]
+Special = Callable[[Lanes], Array | int]
 
 
 def _along(axis: int) -> dict[str, Special]:

@@ -19,6 +19,8 @@ _LAYOUT = struct.Struct("<8sQ4BH5I5Q5H5B3h3h")
 
 @attrs.frozen(kw_only=True)
 class TensorMap:
+    """The contents of a `CUtensorMap`, in an encoding of the emulator's own."""
+
     address: int
     itemsize: int
     shape: tuple[int, ...]

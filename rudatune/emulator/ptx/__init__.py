@@ -1,1 +1,1 @@
-"""From PTX text to steps that the machine can run."""
+"""PTX's syntax, its types, and the form of a decoded kernel."""

@@ -1,47 +1,46 @@
 """A kernel as the machine runs it: a list of steps, its registers and its memory layout."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import attrs
 
 from rudatune.emulator.ptx.formats import Array, DType
 from rudatune.emulator.ptx.syntax import Function, Variable
 
-if TYPE_CHECKING:
-    from rudatune.emulator.machine.batch import Batch
-
 Mask = Array | None  # the lanes that take part; None is all of them
 Registers = list[Array]
 Reader = Callable[[Registers], Array]
 Writer = Callable[[Registers, Mask, Array], None]
-# An action returns the lanes that do not go on to the next step, or None if all do.
-Action = Callable[["Batch", Mask], Array | None]
 
 
 class Symbol(NamedTuple):
+    """Where a variable lives: its state space, and its address there."""
+
     space: str
     address: int
 
 
 @attrs.define
 class Step:
+    """One decoded instruction: the function that executes it, and what the scheduler must know."""
+
     line: int
     text: str
     opcode: str
-    action: Action
+    action: Callable[..., Array | None]  # a `machine.batch.Action`
     guard: Reader | None
-    plain: bool  # unguarded, and touches registers only
-    waits: bool  # lanes may be blocked here
-    together: int  # the size of the group that must arrive before any of it runs, or 0
-    members: Reader | None  # the part of the warp that must, if not all of it
+    registers_only: bool  # has no guard, and touches nothing but registers
+    waits: bool  # lanes may be stalled here
+    converge_width: int  # how many lanes must arrive before any of them runs it, or 0
+    members: Reader | None  # the member mask, if only part of the warp must arrive
     registers: set[int]
 
 
 @attrs.define
 class Kernel:
+    """A linked kernel, with every device function inlined."""
+
     function: Function
     shared_start: int
     ends: dict[str, int]  # of the static variables in "shared", "local" and "param"
@@ -49,7 +48,7 @@ class Kernel:
     steps: list[Step] = attrs.Factory(list)
     register_types: list[DType] = attrs.Factory(list)
     constants: dict[int, int | str] = attrs.Factory(dict)  # register: number or special's name
-    narrowest_store: int = 16  # to shared memory, in bytes: the grain of the race check
+    narrowest_store: int = 16  # to shared memory, in bytes: the race check's granularity
 
     def place(self, variable: Variable, space: str) -> Symbol:
         address = -(-self.ends[space] // variable.align) * variable.align

@@ -13,6 +13,8 @@ _REGISTERS = re.compile(r"\.reg\s*\.(\w+)\s*(.*)")
 
 
 class Scope:
+    """The registers, variables and labels that one pair of braces declares."""
+
     def __init__(self, kernel: Kernel, parent: Scope | None = None) -> None:
         self.kernel = kernel
         self.parent = parent

@@ -28,6 +28,8 @@ _OPERAND = re.compile(r"(?:\[[^\]]*\]|\{[^}]*\}|\([^)]*\)|[^,])+")
 
 @attrs.frozen
 class Variable:
+    """A declaration of a variable or a parameter."""
+
     space: str
     name: str
     type: str
@@ -45,6 +47,8 @@ class Statement(NamedTuple):
 
 @attrs.frozen
 class Function:
+    """A kernel (`.entry`) or a device function (`.func`), as written."""
+
     name: str
     is_kernel: bool
     results: tuple[Variable, ...]
@@ -55,13 +59,15 @@ class Function:
 
 
 @attrs.frozen
-class Source:
+class ParsedModule:
+    """The top-level declarations of a PTX text."""
+
     sm: int
     variables: tuple[Variable, ...]
     functions: dict[str, Function]
 
 
-def parse(text: str) -> Source:
+def parse(text: str) -> ParsedModule:
     target = re.search(r"\.target\s+sm_(\d+)", text)
     if target is None:
         raise Unsupported("this is not PTX: it has no .target")
@@ -81,7 +87,7 @@ def parse(text: str) -> Source:
             functions[header[3]] = _make_function(header, body[:-1])
         elif header is None and not item[1].startswith(".pragma"):
             variables.append(parse_variable(item[1]))
-    return Source(int(target[1]), tuple(variables), functions)
+    return ParsedModule(int(target[1]), tuple(variables), functions)
 
 
 def parse_variable(text: str) -> Variable:

@@ -1,6 +1,6 @@
 """Emulate CUDA in the children of an emulated program, which puts this folder on PYTHONPATH.
 
-Nothing is imported until the child reaches for CUDA, so other children start as fast as ever.
+Nothing is imported until the child imports CUDA, so other children start as fast as ever.
 """
 
 import importlib.machinery
@@ -15,6 +15,8 @@ _HERE = Path(__file__).resolve().parent
 
 
 class _InstallOnImport:
+    """An import hook that finds nothing, but installs the emulator before CUDA is imported."""
+
     def __init__(self, setting: str) -> None:
         self._setting = setting
 
@@ -31,7 +33,7 @@ class _InstallOnImport:
         install_inherited(arch, int(devices), check_races == "1")
 
 
-def _run_the_one_that_this_hides() -> None:
+def _run_shadowed_sitecustomize() -> None:
     others = [x for x in sys.path if Path(x).resolve() != _HERE]
     spec = importlib.machinery.PathFinder.find_spec("sitecustomize", others)
     if spec and spec.loader:
@@ -42,4 +44,4 @@ def _run_the_one_that_this_hides() -> None:
 if __name__ == "sitecustomize":
     if _VARIABLE in os.environ:
         sys.meta_path.insert(0, _InstallOnImport(os.environ[_VARIABLE]))
-    _run_the_one_that_this_hides()
+    _run_shadowed_sitecustomize()

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
-import importlib
 import logging
 import re
 from collections.abc import Callable, Hashable, Iterator
@@ -15,7 +14,6 @@ from typing import NamedTuple, Protocol
 
 import numba
 import numba_cuda  # type: ignore[import-untyped]
-import numpy as np
 from cuda.bindings import nvjitlink
 from numba import cuda
 from numba.cuda import dispatcher
@@ -25,6 +23,7 @@ from rudatune.kernels.code_cache import read_code, write_code
 from rudatune.kernels.cuda.elements import Element
 from rudatune.kernels.cuda.parameters import Int64, numba_type
 from rudatune.kernels.cuda.tracing import TENSOR_MAP
+from rudatune.numpy_shim import import_numba_array_support
 
 _log = logging.getLogger("rudatune")
 
@@ -85,7 +84,7 @@ def compile_cubin(variant: Variant) -> Cubin:
 def compile_ptx(variant: Variant) -> str:
     capability = divmod(variant.element.arch, 10)
     with global_compiler_lock, _fake_current_device(capability):
-        _import_array_support()
+        import_numba_array_support()
         source = variant.source()
         pointers = [TENSOR_MAP] * source.tensor_maps + [numba_type(Int64)] * source.addresses
         text, _ = cuda.compile_ptx(
@@ -134,17 +133,6 @@ def _fake_current_device(capability: tuple[int, int]) -> Iterator[None]:
         yield
     finally:
         dispatcher.get_current_device = real
-
-
-def _import_array_support() -> None:
-    """numba-cuda 0.30 names `np.row_stack` in this module, and NumPy 2.5 has removed it."""
-    if "row_stack" in vars(np):
-        return
-    vars(np)["row_stack"] = np.vstack
-    try:
-        importlib.import_module("numba.cuda.np.arrayobj")
-    finally:
-        del vars(np)["row_stack"]
 
 
 @functools.cache

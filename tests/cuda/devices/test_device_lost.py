@@ -52,7 +52,12 @@ def run(tmp_path):
     return run
 
 
-@pytest.mark.parametrize("scenario", ["a candidate", "the reference", "while timed"])
+OTHER_SCENARIOS = [
+    pytest.param(name, marks=pytest.mark.slow) for name in ("the reference", "while timed")
+]
+
+
+@pytest.mark.parametrize("scenario", ["a candidate", *OTHER_SCENARIOS])
 def test_the_candidate_is_named_and_the_next_process_skips_it(run, scenario):
     first = run(scenario)
     assert first.startswith("DeviceLost")

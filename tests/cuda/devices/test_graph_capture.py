@@ -8,7 +8,7 @@ from cuda.bindings import driver
 from numba import cuda
 
 from rudatune import TuningError
-from rudatune.devices.cuda.context import checked, primary_context
+from rudatune.devices.cuda_driver import checked, primary_context
 from tests.cuda.devices.kernels import adder, operands, set_of, times_added
 
 

@@ -10,7 +10,7 @@ from cuda.bindings import driver
 from numba import cuda
 
 from rudatune import LocalTuner, get_device
-from rudatune.devices.cuda.context import checked
+from rudatune.devices.cuda_driver import checked
 from tests.cuda.devices.kernels import adder, operands, set_of, times_added
 
 TUNE = """
@@ -100,6 +100,7 @@ def test_tuning_on_another_device_leaves_the_threads_context_alone(two_alike, tu
     assert [trial.status for trial in decision.trials] == ["ok", "ok"]
 
 
+@pytest.mark.slow
 def test_results_are_found_by_a_new_process_only_on_the_same_model(run_emulated):
     sources = [run_emulated(TUNE, arch=arch).stdout for arch in ("sm_80", "sm_75", "sm_80")]
     assert sources == ["tuned\n", "tuned\n", "stored\n"]

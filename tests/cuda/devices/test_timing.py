@@ -8,8 +8,8 @@ from cuda.core import Program, ProgramOptions
 from numba import cuda
 
 from rudatune import get_device
-from rudatune.devices.cuda import hold, stopwatch
-from rudatune.devices.cuda.context import checked
+from rudatune.devices.cuda import delay, stopwatch
+from rudatune.devices.cuda_driver import checked
 from tests.cuda.devices.kernels import adder, operands, set_of, times_added
 
 
@@ -32,7 +32,7 @@ def enqueued(monkeypatch):
         real = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *args: log.append(entry(*args)) or real(*args))
 
-    spy(stopwatch, "hold", lambda _, stream, seconds: ("hold", stream, seconds))
+    spy(stopwatch, "delay", lambda _, stream, seconds: ("delay", stream, seconds))
     spy(driver, "cuEventRecord", lambda _, stream: ("event", stream, None))
     spy(driver, "cuMemsetD8Async", lambda _, __, size, stream: ("flush", stream, size))
     return log
@@ -70,10 +70,17 @@ def test_something_that_is_no_stream_is_refused(tuner):
         tuner.execute("cuda", set_of(a=adder(), b=adder()), operands(), stream="default")
 
 
-def test_a_sample_is_a_flush_a_hold_and_the_call_between_two_events(enqueued):
+def test_a_sample_is_a_flush_a_delay_and_the_call_between_two_events(enqueued):
     with open_stopwatch() as watch:
         watch.time(lambda: enqueued.append(("call", 0, None)))
-    assert [what for what, _, _ in enqueued] == ["hold", "flush", "hold", "event", "call", "event"]
+    assert [what for what, _, _ in enqueued] == [
+        "delay",
+        "flush",
+        "delay",
+        "event",
+        "call",
+        "event",
+    ]
     assert enqueued[0][2] == stopwatch.WARM_UP_SECONDS
     assert enqueued[1][2] >= get_device("cuda").properties["last_level_cache_bytes"]
 
@@ -83,18 +90,18 @@ def test_a_busy_gpu_is_warmed_up_once_and_an_idle_one_again(enqueued, monkeypatc
         for idle_after, warm_ups in (1e6, 1), (1e6, 1), (-1, 2):
             monkeypatch.setattr(stopwatch, "IDLE_SECONDS", idle_after)
             watch.time(lambda: None)
-            assert enqueued.count(("hold", 0, stopwatch.WARM_UP_SECONDS)) == warm_ups
+            assert enqueued.count(("delay", 0, stopwatch.WARM_UP_SECONDS)) == warm_ups
 
 
-def test_the_hold_grows_to_cover_a_slow_launch_but_is_bounded(enqueued):
+def test_the_delay_grows_to_cover_a_slow_launch_but_is_bounded(enqueued):
     with open_stopwatch() as watch:
-        watch.time(lambda: time.sleep(2 * stopwatch.LONGEST_HOLD_SECONDS))
+        watch.time(lambda: time.sleep(2 * stopwatch.LONGEST_DELAY_SECONDS))
         assert watch.calls_per_sample(1.0) == 2  # that time may have held the host's
         watch.time(lambda: None)
         assert watch.calls_per_sample(1.0) == 1
-    holds = [seconds for what, _, seconds in enqueued if what == "hold"]
-    assert holds[1] == stopwatch.SHORTEST_HOLD_SECONDS
-    assert holds[-1] == stopwatch.LONGEST_HOLD_SECONDS
+    delays = [seconds for what, _, seconds in enqueued if what == "delay"]
+    assert delays[1] == stopwatch.SHORTEST_DELAY_SECONDS
+    assert delays[-1] == stopwatch.LONGEST_DELAY_SECONDS
 
 
 @pytest.mark.parametrize("settings", [{}, {"cold_cache": False}], ids=str)
@@ -133,6 +140,6 @@ def test_a_hit_calls_the_driver_no_more_than_the_winner_does(emulated, tuner):
 
 
 @pytest.mark.parametrize("arch", ["sm_75", "sm_90", "sm_120"])
-def test_nvidias_assembler_accepts_the_hold_kernel(arch):
-    program = Program(hold.PTX.rstrip(b"\0").decode(), "ptx", ProgramOptions(arch=arch))
-    assert b".text.hold" in bytes(program.compile("cubin").code)
+def test_nvidias_assembler_accepts_the_delay_kernel(arch):
+    program = Program(delay.PTX.rstrip(b"\0").decode(), "ptx", ProgramOptions(arch=arch))
+    assert b".text.delay" in bytes(program.compile("cubin").code)

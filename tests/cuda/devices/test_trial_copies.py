@@ -9,7 +9,7 @@ from numba import cuda
 
 from rudatune import LocalTuner, Tunable, TunableSet, emulator, get_device, pointer_align
 from rudatune.devices.arrays import adapter_for
-from rudatune.devices.cuda.context import checked
+from rudatune.devices.cuda_driver import checked
 from tests.cuda.devices.kernels import adder, operands, set_of, statuses, times_added
 
 

@@ -87,6 +87,7 @@ def test_a_plain_numba_program_runs_though_numpy_has_no_row_stack(run_emulated):
     source = """
         import numpy as np
         vars(np).pop("row_stack", None)
+        np.__all__ = [name for name in np.__all__ if name != "row_stack"]
         from numba import cuda
         from cuda.core import Device
 

@@ -8,7 +8,7 @@ import pytest
 from cuda.bindings import driver
 from cuda.core import Device, LaunchConfig, ObjectCode, Program, ProgramOptions, launch
 
-from rudatune.devices.cuda.context import checked
+from rudatune.devices.cuda_driver import checked
 
 Result = driver.CUresult
 GLOBAL_MODE = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL

@@ -1,5 +1,7 @@
 """`isolate` on a GPU."""
 
+import pytest
+
 SOURCE = """
     import ctypes, time, warnings
     import numpy as np
@@ -40,6 +42,7 @@ SOURCE = """
 """
 
 
+@pytest.mark.slow
 def test_a_kernel_that_faults_the_gpu_costs_only_a_child(run_emulated):
     finished = run_emulated(SOURCE, devices=2)
     good, faulty, crash, also_good = finished.stdout.splitlines()

@@ -1,44 +1,41 @@
-"""One instruction, as its family's module sees it while building the action.
+"""Decode one instruction into a step.
 
-A family takes each modifier that it understands. Any that is left over refuses the instruction,
-so a form that nobody modelled cannot pass for one that somebody did.
+Each opcode has a builder, which takes the modifiers that it understands. An instruction with a
+modifier left over is refused, so an unmodelled form is never executed as a similar one.
 """
-
-from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from rudatune.emulator.machine.batch import Action, Batch
 from rudatune.emulator.machine.specials import SPECIAL_REGISTERS
 from rudatune.emulator.ptx.formats import DTYPES, PRED, S64, U32, U64, UNSIGNED, Array, DType
-from rudatune.emulator.ptx.kernel import Action, Mask, Reader, Registers, Step, Writer
+from rudatune.emulator.ptx.kernel import Mask, Reader, Registers, Step, Writer
 from rudatune.emulator.ptx.scope import Scope
 from rudatune.emulator.ptx.syntax import Statement, elements, parse_number, split_operands
 from rudatune.emulator.reports import Unsupported
 
-if TYPE_CHECKING:
-    from rudatune.emulator.machine.batch import Batch
-
 _INSTRUCTION = re.compile(r"(?:@(!?) ?(\S+) )?([\w.:]+) ?(.*)")
 
-Family = Callable[["Decoder"], Action]
-FAMILIES: dict[str, Family] = {}
+Builder = Callable[["Decoder"], Action]
+BUILDERS: dict[str, Builder] = {}
 
 
-def instruction(*names: str) -> Callable[[Family], Family]:
+def instruction(*names: str) -> Callable[[Builder], Builder]:
     """Register the builder of these opcodes. The longest dotted name that matches is used."""
 
-    def register(family: Family) -> Family:
-        FAMILIES.update(dict.fromkeys(names, family))
-        return family
+    def register(builder: Builder) -> Builder:
+        BUILDERS.update(dict.fromkeys(names, builder))
+        return builder
 
     return register
 
 
 class Decoder:
+    """What a builder reads an instruction's modifiers and operands from."""
+
     def __init__(
         self, statement: Statement, scope: Scope, sm: int, constants: dict[tuple[str, DType], int]
     ) -> None:
@@ -51,20 +48,20 @@ class Decoder:
         self._guard = found[2] and found[1] + found[2]
         self._opcode = found[3]
         parts = found[3].split(".")
-        length = next((n for n in (4, 3, 2) if ".".join(parts[:n]) in FAMILIES), 1)
+        length = next((n for n in (4, 3, 2) if ".".join(parts[:n]) in BUILDERS), 1)
         self.name = ".".join(parts[:length])
         self.modifiers = parts[length:]
         self.arguments = split_operands(found[4])
         self.registers: set[int] = set()
-        self.plain = False
+        self.registers_only = False
         self.waits = False
-        self._together = 0
+        self._converge_width = 0
         self._members: Reader | None = None
 
     def build(self) -> Step:
-        if self.name not in FAMILIES:
+        if self.name not in BUILDERS:
             raise Unsupported(f"the instruction `{self.name}` is not modelled")
-        action = FAMILIES[self.name](self)
+        action = BUILDERS[self.name](self)
         if self.modifiers:
             raise Unsupported(f"`{self.name}` is not modelled with .{'.'.join(self.modifiers)}")
         guard = self.source(self._guard, PRED) if self._guard else None
@@ -73,9 +70,9 @@ class Decoder:
             opcode=self._opcode,
             action=action,
             guard=guard,
-            plain=self.plain and guard is None,
+            registers_only=self.registers_only and guard is None,
             waits=self.waits,
-            together=self._together,
+            converge_width=self._converge_width,
             members=self._members,
             registers=self.registers,
         )
@@ -110,7 +107,7 @@ class Decoder:
 
     def converges(self, lanes: int = 32, members: str | None = None) -> None:
         """Run only once the whole warp or warpgroup is here, or the `members` of the warp."""
-        self._together, self.waits = lanes, True
+        self._converge_width, self.waits = lanes, True
         if members is not None:
             self._members = self.source(members, U32)
 
@@ -190,7 +187,7 @@ class Decoder:
         self, destination: str, function: Callable[..., Array], *sources: tuple[str, DType]
     ) -> Action:
         """The action `destination = function(*sources)`."""
-        self.plain = True
+        self.registers_only = True
         write = self.target(destination)
         readers = [self.source(operand, dtype) for operand, dtype in sources]
         if len(readers) == 2:  # most instructions, so worth the shortcut

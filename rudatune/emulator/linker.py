@@ -1,17 +1,15 @@
 """A loaded PTX module: its variables in device memory, and its kernels linked on demand."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
 
-import rudatune.emulator.instructions  # noqa: F401  (registers the families)
+import rudatune.emulator.instructions  # noqa: F401  (registers the builders)
 from rudatune.emulator.architectures import Architecture
+from rudatune.emulator.instructions.decoder import Decoder
 from rudatune.emulator.machine.memory import GlobalMemory
-from rudatune.emulator.ptx.decoder import Decoder
 from rudatune.emulator.ptx.formats import DTYPES, UNSIGNED, DType
 from rudatune.emulator.ptx.kernel import Kernel, Symbol
 from rudatune.emulator.ptx.scope import Scope
@@ -34,6 +32,8 @@ _AFTER_CALL = "$after_call"
 
 
 class Module:
+    """A PTX module that is loaded: its parsed text, its globals, and the kernels linked so far."""
+
     def __init__(self, text: str, memory: GlobalMemory, arch: Architecture) -> None:
         self.source = parse(text)
         self.arch = arch
@@ -97,12 +97,9 @@ class _Linker:
         self._place_module_shared()
         constants: dict[tuple[str, DType], int] = {}
         for statement, scope in self._instructions:
-            try:
+            with self._refusing(statement):
                 decoder = Decoder(statement, scope, self._module.arch.sm, constants)
                 kernel.steps.append(decoder.build())
-            except Unsupported:
-                with self._refusing(statement):
-                    raise
         return kernel
 
     def _expand(self, function: Function, scope: Scope, callers: tuple[str, ...]) -> None:
@@ -148,7 +145,7 @@ class _Linker:
         operands = split_operands(call[3])
         results = elements(operands.pop(0)) if operands[0][0] == "(" else []
         callee = self._module.source.functions.get(operands[0])
-        if callee is None:  # the `call` family knows the few that the driver provides
+        if callee is None:  # the builder of `call` knows the few that the driver provides
             self._instructions.append((statement, scope))
             return
         if callee.name in callers:
