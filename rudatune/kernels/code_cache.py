@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
-import logging
-import uuid
 from pathlib import Path
 
-_log = logging.getLogger("rudatune")
+from rudatune.atomic_file import write_atomically
+from rudatune.log import log
+
 _DIGEST_BYTES = 32
 
 
@@ -28,13 +27,8 @@ def write_code(path: Path | None, code: bytes) -> None:
     """Atomic, so that processes may compile the same thing at once."""
     if path is None:
         return
-    draft = path.with_suffix(f".{uuid.uuid4().hex}.tmp")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_bytes(hashlib.sha256(code).digest() + code)
-        draft.replace(path)
+        write_atomically(path, hashlib.sha256(code).digest() + code)
     except OSError as error:
-        _log.debug("compiled code is not kept: %s", error)
-    finally:
-        with contextlib.suppress(OSError):
-            draft.unlink()
+        log.debug("compiled code is not kept: %s", error)

@@ -33,6 +33,17 @@ class Layout(NamedTuple):
             expected *= length
         return True
 
+    def transposed(self) -> Layout:
+        """With the last two axes exchanged."""
+        shape, strides = ((*axes[:-2], axes[-1], axes[-2]) for axes in self[:2])
+        return Layout(shape, strides, self.pointer_align)
+
+
+def dense(shape: tuple[int, ...], itemsize: int) -> Layout:
+    """The layout of a new row-major array."""
+    steps = (itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    return Layout(shape, tuple(steps), 4)
+
 
 @attrs.frozen(cache_hash=True, kw_only=True)
 class ConvProblem:

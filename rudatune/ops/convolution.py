@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from rudatune.devices.arrays import Adapter
 from rudatune.kernels.tasks import ConvPass, ConvProblem, ConvTask
-from rudatune.ops.dispatch import Call, Checked
+from rudatune.ops.dispatch import CheckedArguments, TunerArguments
 from rudatune.ops.operands import (
     Traits,
     adapter_of,
@@ -45,7 +45,32 @@ def conv_forward(
     stream: object = None,
     tf32: bool = False,
 ) -> Array:
-    """The convolution (a cross-correlation, as in PyTorch) of `x` with `weights`, plus `bias`."""
+    """The convolution (a cross-correlation, as in PyTorch) of `x` with `weights`, plus `bias`.
+
+    Args:
+        x: The input, `[N, *spatial, C_in]`, with one to three spatial axes.
+        weights: `[C_out, *kernel, C_in / groups]`.
+        options: The stride, padding, dilation and groups.
+        bias: `[C_out]`, added to every pixel.
+        out: An array to overwrite with the result. It may not overlap an input.
+        stream: On CUDA, a stream's handle or object. By default the array library's current one.
+        tf32: On CUDA, lets the tensor cores round float32 operands to tf32.
+
+    Returns:
+        `out`, or a new contiguous array of the same kind as the inputs,
+        of shape `[N, *out_spatial, C_out]`.
+
+    Raises:
+        TypeError: An operand is no array, or the operands differ in library or dtype.
+        ValueError: The shapes do not fit together, or `out` cannot take the result.
+        NotTuned: The mode is `strict`, and no result is stored for this kind of call.
+
+    Example:
+        >>> import numpy as np
+        >>> x, weights = np.ones((1, 4, 1)), np.ones((1, 3, 1))
+        >>> conv_forward(x, weights, ConvOptions(padding=1)).ravel()
+        array([2., 3., 3., 2.])
+    """
     adapter, checked = _check("forward", x, weights, (), options, bias, out, tf32)
     result: Array = checked.run(adapter, (x, weights, bias), out, stream)
     return result
@@ -61,7 +86,32 @@ def conv_dgrad(
     stream: object = None,
     tf32: bool = False,
 ) -> Array:
-    """The gradient with respect to the input. With a stride, only `input_shape` tells its size."""
+    """The gradient of `conv_forward` with respect to its input: a transposed convolution.
+
+    Args:
+        out_grad: The gradient with respect to the output, `[N, *out_spatial, C_out]`.
+        weights: `[C_out, *kernel, C_in / groups]`.
+        input_shape: `[N, *spatial, C_in]`. With a stride, several sizes give the same output.
+        options: The stride, padding, dilation and groups.
+        out: An array to overwrite with the result. It may not overlap an input.
+        stream: On CUDA, a stream's handle or object. By default the array library's current one.
+        tf32: On CUDA, lets the tensor cores round float32 operands to tf32.
+
+    Returns:
+        `out`, or a new contiguous array of the same kind as the inputs,
+        of shape `input_shape`.
+
+    Raises:
+        TypeError: An operand is no array, or the operands differ in library or dtype.
+        ValueError: The shapes do not fit together, or `out` cannot take the result.
+        NotTuned: The mode is `strict`, and no result is stored for this kind of call.
+
+    Example:
+        >>> import numpy as np
+        >>> out_grad, weights = np.ones((1, 2, 1)), np.ones((1, 3, 1))
+        >>> conv_dgrad(out_grad, weights, (1, 5, 1), ConvOptions(stride=2)).ravel()
+        array([1., 1., 2., 1., 1.])
+    """
     adapter, checked = _check("dgrad", out_grad, weights, input_shape, options, None, out, tf32)
     result: Array = checked.run(adapter, (out_grad, weights, None), out, stream)
     return result
@@ -77,7 +127,32 @@ def conv_wgrad(
     stream: object = None,
     tf32: bool = False,
 ) -> Array:
-    """The gradient with respect to the weights."""
+    """The gradient of `conv_forward` with respect to its weights, summed over the batch.
+
+    Args:
+        x: The input, `[N, *spatial, C_in]`, with one to three spatial axes.
+        out_grad: The gradient with respect to the output, `[N, *out_spatial, C_out]`.
+        weight_shape: `[C_out, *kernel, C_in / groups]`.
+        options: The stride, padding, dilation and groups.
+        out: An array to overwrite with the result. It may not overlap an input.
+        stream: On CUDA, a stream's handle or object. By default the array library's current one.
+        tf32: On CUDA, lets the tensor cores round float32 operands to tf32.
+
+    Returns:
+        `out`, or a new contiguous array of the same kind as the inputs,
+        of shape `weight_shape`.
+
+    Raises:
+        TypeError: An operand is no array, or the operands differ in library or dtype.
+        ValueError: The shapes do not fit together, or `out` cannot take the result.
+        NotTuned: The mode is `strict`, and no result is stored for this kind of call.
+
+    Example:
+        >>> import numpy as np
+        >>> x, out_grad = np.arange(4.0).reshape(1, 4, 1), np.ones((1, 2, 1))
+        >>> conv_wgrad(x, out_grad, (1, 3, 1)).ravel()
+        array([1., 3., 5.])
+    """
     adapter, checked = _check("wgrad", x, out_grad, weight_shape, options, None, out, tf32)
     result: Array = checked.run(adapter, (x, out_grad, None), out, stream)
     return result
@@ -94,7 +169,7 @@ def conv_call(
     out: Any = None,
     stream: object = None,
     tf32: bool = False,
-) -> Call:
+) -> TunerArguments:
     """What the pass would hand to the tuner for these arguments, for tools that tune or inspect."""
     adapter, checked = _check(conv_pass, a, b, shape, options, bias, out, tf32)
     return checked.call(adapter, (a, b, bias), out, stream)
@@ -109,7 +184,7 @@ def _check(
     bias: Any,
     out: Any,
     tf32: bool,
-) -> tuple[Adapter, Checked]:
+) -> tuple[Adapter, CheckedArguments]:
     a_name, b_name, shape_name = _NAMES[conv_pass]
     adapter = adapter_of(a, a_name)
     if not isinstance(options, ConvOptions):
@@ -140,7 +215,7 @@ def _check_traits(
     bias: Traits | None,
     out: Traits | None,
     tf32: bool,
-) -> Checked:
+) -> CheckedArguments:
     a_name, b_name, shape_name = _NAMES[conv_pass]
     dtype = shared_dtype({a_name: a, b_name: b, "bias": bias, "out": out})
     input_shape, weight_shape, grad_shape = {
@@ -169,7 +244,7 @@ def _check_traits(
         out=result_layout(problem.output_shape if conv_pass == "forward" else shape, dtype, out),
     )
     names = (a_name, b_name) if bias is None else (a_name, b_name, "bias")
-    return Checked.of(task, conv_pass, a[4], names)
+    return CheckedArguments.of(task, conv_pass, a[4], names)
 
 
 def _problem(input_shape: Shape, weight_shape: Shape, options: ConvOptions) -> ConvProblem:

@@ -20,7 +20,7 @@ OpSet = TunableSet[Any, None, *tuple[Any, ...]]
 
 
 def build_tunables(device: Device, operation: Operation, tf32: bool = False) -> OpSet:
-    """Each device's kernels are imported only when an array on it is met."""
+    """Each device's kernels are imported only when it is first used."""
     if device.kind == "cuda":
         from rudatune.ops import cuda
 
@@ -34,7 +34,7 @@ def build_tunables(device: Device, operation: Operation, tf32: bool = False) -> 
     return cpu.conv_tunables(device, operation)
 
 
-class Call(NamedTuple):
+class TunerArguments(NamedTuple):
     """The arguments of `TUNER.execute`, `tune` or `lookup` for one call of an operation.
 
     `inputs` is `(a, b, bias, out, task, stream)`, without `bias` for a matrix product.
@@ -46,12 +46,12 @@ class Call(NamedTuple):
 
 
 @attrs.frozen(eq=False, kw_only=True)
-class Checked:
+class CheckedArguments:
     """All that follows from the arguments' shapes, strides and dtypes, worked out once."""
 
     task: ConvTask | MatmulTask
     device: Device
-    tunables: OpSet | None  # None if there is nothing to sum
+    tunables: OpSet | None  # None if an operand is empty
     names: tuple[str, ...]  # of the inputs
     ranges: tuple[tuple[int, int], ...]  # of their bytes
     out_range: tuple[int, int]
@@ -60,12 +60,12 @@ class Checked:
     @staticmethod
     def of(
         task: ConvTask | MatmulTask, operation: Operation, place: str, names: tuple[str, ...]
-    ) -> Checked:
+    ) -> CheckedArguments:
         device, itemsize = get_device(place), ITEMSIZE[task.dtype]
         layouts = [task.a, task.b, getattr(task, "bias", None)][: len(names)]
         is_empty = 0 in task.a.shape or 0 in task.b.shape
         tunables = TUNER.init_for_device(device, build_tunables, operation, task.tf32)
-        return Checked(
+        return CheckedArguments(
             task=task,
             device=device,
             tunables=None if is_empty else tunables,
@@ -98,7 +98,11 @@ class Checked:
             TUNER.execute(self.device, self.tunables, inputs, stream=inputs[-1])
         return inputs[-3]
 
-    def call(self, adapter: Adapter, operands: tuple[Any, ...], out: Any, stream: object) -> Call:
+    def call(
+        self, adapter: Adapter, operands: tuple[Any, ...], out: Any, stream: object
+    ) -> TunerArguments:
         if self.tunables is None:
             raise ValueError("an empty problem runs no kernel, so it has nothing to tune")
-        return Call(self.device, self.tunables, self.inputs(adapter, operands, out, stream))
+        return TunerArguments(
+            self.device, self.tunables, self.inputs(adapter, operands, out, stream)
+        )

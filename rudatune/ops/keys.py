@@ -22,6 +22,8 @@ class Alignment(NamedTuple):
 
 
 class ConvKey(NamedTuple):
+    """The key of a convolution pass. `a`, `b` and `out` are as in `ConvTask`."""
+
     kernel: tuple[int, ...]
     stride: tuple[int, ...]
     padding: tuple[tuple[int, int], ...]
@@ -43,6 +45,8 @@ Order = Literal["row", "column", "strided"]  # which of a matrix's axes is conti
 
 
 class MatmulKey(NamedTuple):
+    """The key of a matrix product. `batch` is the product of the leading axes."""
+
     batch: int  # this and the next three are anchored
     m: int
     n: int
@@ -93,7 +97,7 @@ def key_of_matmul(task: MatmulTask) -> MatmulKey:
     layouts = task.a, task.b, task.out
     orders = [_order(layout, itemsize) for layout in layouts]
     a, b, out = (
-        _alignment(_transposed(layout) if order == "column" else layout, itemsize)
+        _alignment(layout.transposed() if order == "column" else layout, itemsize)
         for layout, order in zip(layouts, orders, strict=True)
     )
     return MatmulKey(
@@ -125,8 +129,3 @@ def _order(layout: Layout, itemsize: int) -> Order:
     if columns == 1 or column_step == itemsize:
         return "row"
     return "column" if rows == 1 or row_step == itemsize else "strided"
-
-
-def _transposed(layout: Layout) -> Layout:
-    shape, strides = ((*axes[:-2], axes[-1], axes[-2]) for axes in layout[:2])
-    return Layout(shape, strides, layout.pointer_align)

@@ -10,7 +10,7 @@ import numpy as np
 from rudatune.devices.arrays import Adapter
 from rudatune.devices.arrays.numpy_arrays import NUMPY
 from rudatune.kernels.tasks import Layout, MatmulTask
-from rudatune.ops.dispatch import TUNER, Call, Checked
+from rudatune.ops.dispatch import TUNER, CheckedArguments, TunerArguments
 from rudatune.ops.operands import (
     ALIGNED_FROM_BYTES,
     Traits,
@@ -29,7 +29,29 @@ _address = NUMPY.address
 def matmul(
     a: Array, b: Array, *, out: Array | None = None, stream: object = None, tf32: bool = False
 ) -> Array:
-    """`a @ b` for `[..., m, k]` and `[..., k, n]`. The leading axes broadcast as in NumPy."""
+    """The matrix product `a @ b`.
+
+    Args:
+        a: `[..., m, k]`.
+        b: `[..., k, n]`. The leading axes of the two broadcast as in NumPy.
+        out: An array to overwrite with the result. It may not overlap an input.
+        stream: On CUDA, a stream's handle or object. By default the array library's current one.
+        tf32: On CUDA, lets the tensor cores round float32 operands to tf32.
+
+    Returns:
+        `out`, or a new contiguous array of the same kind as the inputs,
+        of shape `[..., m, n]`.
+
+    Raises:
+        TypeError: An operand is no array, or the operands differ in library or dtype.
+        ValueError: The shapes do not fit together, or `out` cannot take the result.
+        NotTuned: The mode is `strict`, and no result is stored for this kind of call.
+
+    Example:
+        >>> import numpy as np
+        >>> matmul(np.ones((2, 3)), np.ones((3, 1))).ravel()
+        array([3., 3.])
+    """
     if out is None and stream is None and type(a) is np.ndarray and type(b) is np.ndarray:
         small: Array | None = _small_numpy_product(a, b)
         if small is not None:
@@ -41,7 +63,7 @@ def matmul(
 
 def matmul_call(
     a: Any, b: Any, *, out: Any = None, stream: object = None, tf32: bool = False
-) -> Call:
+) -> TunerArguments:
     """What `matmul` would hand to the tuner, for tools that tune or inspect."""
     adapter, checked = _check(a, b, out, tf32)
     return checked.call(adapter, (a, b), out, stream)
@@ -59,7 +81,7 @@ def _small_numpy_product(a: Any, b: Any) -> Any:
     return out
 
 
-def _check(a: Any, b: Any, out: Any, tf32: bool) -> tuple[Adapter, Checked]:
+def _check(a: Any, b: Any, out: Any, tf32: bool) -> tuple[Adapter, CheckedArguments]:
     adapter = adapter_of(a, "a")
     return adapter, _check_traits(
         traits_of(a, "a", adapter),
@@ -70,7 +92,7 @@ def _check(a: Any, b: Any, out: Any, tf32: bool) -> tuple[Adapter, Checked]:
 
 
 @functools.lru_cache(maxsize=256)
-def _check_traits(a: Traits, b: Traits, out: Traits | None, tf32: bool) -> Checked:
+def _check_traits(a: Traits, b: Traits, out: Traits | None, tf32: bool) -> CheckedArguments:
     dtype = shared_dtype({"a": a, "b": b, "out": out})
     misfit = f"a {a[0]} and b {b[0]} do not fit together"
     if min(len(a[0]), len(b[0])) < 2:
@@ -93,7 +115,7 @@ def _check_traits(a: Traits, b: Traits, out: Traits | None, tf32: bool) -> Check
         b=_broadcast(layout_of(b), batch),
         out=result_layout((*batch, m, n), dtype, out),
     )
-    return Checked.of(task, "matmul", a[4], ("a", "b"))
+    return CheckedArguments.of(task, "matmul", a[4], ("a", "b"))
 
 
 def _broadcast(layout: Layout, batch: tuple[int, ...]) -> Layout:

@@ -1,18 +1,18 @@
-"""What every operation asks of its arrays, and the allocation of its result."""
+"""Checking the operations' arrays, and allocating their results."""
 
 from __future__ import annotations
 
 import itertools
 import math
-from types import SimpleNamespace
 from typing import Any, cast
 
 import numpy as np
 
 from rudatune.devices.arrays import Adapter, adapter_for
 from rudatune.devices.arrays.numpy_arrays import NUMPY
-from rudatune.kernels.tasks import ITEMSIZE, DType, Layout
+from rudatune.kernels.tasks import ITEMSIZE, DType, Layout, dense
 from rudatune.keys import pow2_factor
+from rudatune.raw_memory import view_at
 
 CACHE_LINE = 64
 ALIGNED_FROM_BYTES = 1 << 16
@@ -71,18 +71,17 @@ def shared_dtype(operands: dict[str, Traits | None]) -> DType:
 
 
 def result_layout(shape: tuple[int, ...], dtype: DType, out: Traits | None) -> Layout:
-    """That of `out`, once it is known to fit, or that of a new array."""
+    """The layout of `out`, which is checked here, or of a new array."""
     if out is None:
-        steps = [ITEMSIZE[dtype] * math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-        return Layout(shape, tuple(steps), pow2_factor(0))
+        return dense(shape, ITEMSIZE[dtype])
     if out[0] != shape:
         raise ValueError(f"out has shape {out[0]}, but the result has shape {shape}")
     axes = sorted((abs(stride), length) for length, stride in zip(*out[:2], strict=True))
-    reach = ITEMSIZE[dtype]
+    extent = ITEMSIZE[dtype]
     for stride, length in axes if math.prod(shape) else ():
-        if length > 1 and stride < reach:
+        if length > 1 and stride < extent:
             raise ValueError(f"out's elements overlap each other: its strides are {out[1]}")
-        reach += stride * (length - 1)
+        extent += stride * (length - 1)
     return layout_of(out)
 
 
@@ -90,8 +89,8 @@ def byte_range(layout: Layout, itemsize: int) -> tuple[int, int]:
     """Where the elements begin and end, relative to the address."""
     if 0 in layout.shape:
         return 0, 0
-    reaches = [step * (size - 1) for size, step in zip(layout.shape, layout.strides, strict=True)]
-    return sum(min(reach, 0) for reach in reaches), sum(max(r, 0) for r in reaches) + itemsize
+    extents = [step * (size - 1) for size, step in zip(layout.shape, layout.strides, strict=True)]
+    return sum(min(extent, 0) for extent in extents), sum(max(r, 0) for r in extents) + itemsize
 
 
 def check_out(adapter: Adapter, out: Any, out_range: tuple[int, int], inputs: Any) -> None:
@@ -107,20 +106,11 @@ def check_out(adapter: Adapter, out: Any, out_range: tuple[int, int], inputs: An
 
 
 def _share_elements(adapter: Adapter, *arrays: Any) -> bool:
+    element = np.dtype(f"V{adapter.itemsize(arrays[0])}")
     # NumPy solves this from addresses and strides, and never touches the memory.
     first, second = (
-        np.asarray(
-            SimpleNamespace(
-                __array_interface__={
-                    "version": 3,
-                    "typestr": f"|V{adapter.itemsize(array)}",
-                    "shape": tuple(array.shape),
-                    "strides": adapter.strides(array),
-                    "data": (adapter.address(array), True),
-                }
-            )
-        )
-        for array in arrays
+        view_at(adapter.address(each), tuple(each.shape), adapter.strides(each), element)
+        for each in arrays
     )
     try:
         return bool(np.shares_memory(first, second, max_work=_OVERLAP_EFFORT))  # type: ignore[arg-type]
@@ -138,7 +128,7 @@ def new_result(adapter: Adapter, like: Any, shape: tuple[int, ...], size: int, s
 
 
 def fill_with_zeros(adapter: Adapter, out: Any, layout: Layout, stream: int) -> None:
-    """For a sum over nothing, which needs no kernel."""
+    """The result of an empty sum, which needs no kernel."""
     if 0 in layout.shape:
         return
     if adapter.place(out) == "cpu":

@@ -59,7 +59,22 @@ def _axis_padding(value: Any) -> int | tuple[int, int]:
 
 @attrs.frozen(cache_hash=True)
 class ConvOptions:
-    """Each is a number, or a tuple with one per axis. Uneven padding is `((before, after), …)`."""
+    """How a convolution moves over its input.
+
+    Args:
+        stride: The step between outputs: a number, or a tuple with one per spatial axis.
+        padding: The zeros around the input, likewise. An axis's entry may be `(before, after)`.
+        dilation: The step between the kernel's taps, likewise.
+        groups: How many independent groups the channels form. `C_in` makes it depthwise.
+
+    Raises:
+        TypeError: A value is not a whole number.
+        ValueError: A value is under 1 (0 for padding) or over 2**30.
+
+    Example:
+        >>> ConvOptions(stride=2, padding=[(0, 1), 1])
+        ConvOptions(stride=2, padding=((0, 1), 1), dilation=1, groups=1)
+    """
 
     stride: PerAxis = attrs.field(default=1, converter=_stride)
     padding: Padding = attrs.field(default=0, converter=_padding)

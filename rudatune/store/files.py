@@ -11,8 +11,8 @@ import stat
 from collections.abc import Iterator
 from pathlib import Path
 
+from rudatune.atomic_file import write_atomically
 from rudatune.decision import printable
-from rudatune.store.atomic_file import write_atomically
 from rudatune.store.file_lease import FileLease
 from rudatune.store.protocol import Lease
 from rudatune.store.record import (

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from rudatune.store.atomic_file import write_atomically
+from rudatune.atomic_file import write_atomically
 
 
 def write_output(path: Path, data: bytes) -> None:

@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from rudatune.kernels.code_cache import read_code, write_code
-from rudatune.kernels.cpu.threads import run_together
+from rudatune.kernels.cpu.parallel.threads import run_in_parallel
 
 CONVOLVE = """
     import logging, os, sys
@@ -29,6 +29,7 @@ COUNT_COMPILES = f"""{CONVOLVE}
 """
 
 
+@pytest.mark.slow
 def test_a_second_process_compiles_only_what_is_damaged(scripts, cache_dir):
     assert int(scripts.run(COUNT_COMPILES)) >= 2
     assert scripts.run(COUNT_COMPILES) == "0"
@@ -37,6 +38,7 @@ def test_a_second_process_compiles_only_what_is_damaged(scripts, cache_dir):
     assert scripts.run(COUNT_COMPILES) == "1"
 
 
+@pytest.mark.slow
 def test_a_first_call_works_with_no_writable_cache(scripts, tmp_path):
     (tmp_path / "file").write_text("")
     nowhere = str(tmp_path / "file" / "cache")
@@ -75,7 +77,7 @@ def test_an_interrupted_caller_waits_for_its_helpers():
         finished.set()
 
     with pytest.raises(KeyboardInterrupt):
-        run_together(work, 2)
+        run_in_parallel(work, 2)
     assert finished.is_set()
 
 

@@ -8,12 +8,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rudatune.kernels.cpu.compiler import assembly
+from rudatune.kernels.cpu.codegen.compiler import assembly
+from rudatune.kernels.cpu.gemm.implicit_gemm import product_tile, register_tiles
 from rudatune.kernels.cpu.host import Host, Target
-from rudatune.kernels.cpu.implicit_gemm import product_tile, register_tiles
-from rudatune.kernels.cpu.shares import Extent, split_work
+from rudatune.kernels.cpu.parallel.partition import Dimension, split_work
 from rudatune.kernels.cpu.views import boxes, store_rounded, widened
-from rudatune.kernels.cpu.winograd.algorithms import forward_algorithm
+from rudatune.kernels.cpu.winograd.matrices import forward_matrices
 
 X86 = "x86_64-unknown-linux-gnu"
 TARGETS = {
@@ -24,7 +24,9 @@ TARGETS = {
 VECTOR_ON_THE_STACK = r"\(%rsp\).*%[yz]mm|%[yz]mm.*\(%rsp\)|\bq\d+, \[sp"
 
 
-@pytest.mark.parametrize("name", TARGETS)
+@pytest.mark.parametrize(
+    "name", ["AVX2", *(pytest.param(name, marks=pytest.mark.slow) for name in ("AVX-512", "NEON"))]
+)
 @pytest.mark.parametrize("itemsize", [4, 8])
 def test_the_register_tile_is_vector_fmas_with_no_spills(name, itemsize):
     target, fma = TARGETS[name]
@@ -41,7 +43,7 @@ def test_the_register_tile_is_vector_fmas_with_no_spills(name, itemsize):
     [(2, 3, 1, 4), (4, 3, 1, 6), (4, 3, 2, 9), (2, 5, 1, 6)],
 )
 def test_a_winograd_algorithm_correlates_with_fewer_products(tile, kernel, stride, products):
-    algorithm = forward_algorithm(tile, kernel, stride, 0)
+    algorithm = forward_matrices(tile, kernel, stride, 0)
     generator = np.random.default_rng(0)
     window, taps = generator.random((tile - 1) * stride + kernel), generator.random(kernel)
     terms = (algorithm.filter @ taps)[list(algorithm.filter_of)] * (algorithm.data @ window)
@@ -54,7 +56,7 @@ def test_a_winograd_algorithm_correlates_with_fewer_products(tile, kernel, strid
     extents=st.lists(st.tuples(st.integers(1, 5000), st.integers(1, 64)), min_size=1, max_size=4),
 )
 def test_shares_cover_each_extent_once(threads, extents):
-    shares = split_work(threads, *(Extent(length, step, cost=8) for length, step in extents))
+    shares = split_work(threads, *(Dimension(length, step, cost=8) for length, step in extents))
     for spans, (length, step) in zip(shares, extents, strict=True):
         assert [i for first, count in spans for i in range(first, first + count)] == [
             *range(length)
@@ -63,7 +65,7 @@ def test_shares_cover_each_extent_once(threads, extents):
 
 
 def test_threads_get_equal_shares_of_the_cheapest_cut():
-    rows, columns = split_work(3, Extent(600, 6, cost=8), Extent(32, 16, cost=8))
+    rows, columns = split_work(3, Dimension(600, 6, cost=8), Dimension(32, 16, cost=8))
     assert (len(rows), len(columns)) == (3, 1)
 
 

@@ -148,6 +148,7 @@ def test_a_huge_broadcast_operand_is_never_copied_whole():
     assert (results["fallback"] == 2100).all()
 
 
+@pytest.mark.slow
 def test_a_thousand_shapes_leave_no_growing_cache():
     weights, held = np.ones((8, 3, 8), np.float32), []
     with rudatune.configure(mode="off"):

@@ -6,7 +6,9 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import rudatune
-from rudatune.kernels.cpu import product, staging, threads
+from rudatune.kernels.cpu import staging
+from rudatune.kernels.cpu.gemm import product
+from rudatune.kernels.cpu.parallel import threads
 from rudatune.kernels.cpu.winograd import plans
 from rudatune.ops.cpu import candidates
 from rudatune.testing import each_candidate
@@ -104,6 +106,7 @@ def test_threads_share_any_problem(conv_pass, count, monkeypatch):
 
 
 @pytest.mark.parametrize("vector_bytes", [16, 64])
+@pytest.mark.slow
 def test_every_candidate_is_right_with_the_vectors_of_neon_and_avx512(
     conv_pass, vector_bytes, monkeypatch
 ):
@@ -116,8 +119,8 @@ def test_every_candidate_is_right_with_the_vectors_of_neon_and_avx512(
 
 def test_long_sums_and_large_batches_go_in_parts(conv_pass, monkeypatch):
     monkeypatch.setattr(staging, "CHUNK_BYTES", 20_000)
-    monkeypatch.setattr(product, "LONGEST_CHAIN", 1)
-    monkeypatch.setattr(plans, "LONGEST_CHAIN", 1)
+    monkeypatch.setattr(product, "MAX_CHAIN", 1)
+    monkeypatch.setattr(plans, "MAX_CHAIN", 1)
     for dtype, size in (("float16", 8), ("float32", 26)):
         conv = problem((size, size), (16, 16), 3, padding=1, batch=5)
         assert len(check_every_candidate(conv_pass, conv, dtype)) > 1

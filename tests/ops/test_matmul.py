@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rudatune
-from rudatune.kernels.cpu import matmul as kernels
-from rudatune.kernels.cpu import threads
+from rudatune.kernels.cpu.gemm import matmul as kernels
+from rudatune.kernels.cpu.parallel import threads
 from rudatune.ops import matmul
 from rudatune.ops.dispatch import TUNER
 from rudatune.testing import each_candidate

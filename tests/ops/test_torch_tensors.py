@@ -56,6 +56,7 @@ def test_matmul_takes_tensors_and_refuses_a_mixture():
         matmul(a, b.numpy())
 
 
+@pytest.mark.slow
 def test_the_example_passes_gradcheck_and_trains_like_conv2d(capsys):
     example = Path(__file__).parents[2] / "examples" / "torch_conv.py"
     runpy.run_path(str(example), run_name="__main__")

@@ -7,16 +7,7 @@ import ctypes
 import numpy as np
 
 from rudatune.devices.arrays.adapter import Bytes
-
-
-class _Window:
-    def __init__(self, address: int, size: int) -> None:
-        self.__array_interface__ = {
-            "version": 3,
-            "typestr": "|u1",
-            "shape": (size,),
-            "data": (address, False),
-        }
+from rudatune.raw_memory import view_at
 
 
 class HostMemory:
@@ -30,7 +21,7 @@ class HostMemory:
         self.read(target, data.size)[:] = data
 
     def read(self, source: int, size: int) -> Bytes:
-        return np.asarray(_Window(source, size)) if size else np.empty(0, np.uint8)
+        return view_at(source, (size,), (1,), np.dtype(np.uint8)) if size else np.empty(0, np.uint8)
 
 
 HOST_MEMORY = HostMemory()

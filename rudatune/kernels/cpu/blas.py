@@ -1,4 +1,4 @@
-"""NumPy's BLAS, held to the kernels' thread count."""
+"""NumPy's BLAS, limited to the kernels' thread count."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _UNLIMITED = contextlib.nullcontext()
 
 
 class _Limit:
-    """The limit is one for the process: the first caller sets it, and the last puts it back."""
+    """BLAS's thread count is global: the first caller lowers it, and the last restores it."""
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
@@ -74,7 +74,7 @@ def _libraries() -> list[Any]:
     return list(threadpoolctl.ThreadpoolController().select(user_api="blas").lib_controllers)
 
 
-def _start_afresh() -> None:
+def _reset_after_fork() -> None:
     global _limit
     if _limit.users:  # they were threads of the parent
         _set(_limit.before)
@@ -83,4 +83,4 @@ def _start_afresh() -> None:
 
 _limit = _Limit()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_start_afresh)
+    os.register_at_fork(after_in_child=_reset_after_fork)

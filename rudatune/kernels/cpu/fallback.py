@@ -74,10 +74,10 @@ def _convolve(
     out: Array,
     is_forward: bool,
 ) -> None:
-    """Activations are `[N, *spatial, group, channel]`; weights `[group, made, *tap, summed]`."""
-    groups, made, summed = _channel_cuts(problem.groups, out.shape[-1], source.shape[-1])
-    pixels = BOX_ELEMENTS // (groups[0].stop * max(made[0].stop, summed[0].stop))
-    for group, channel, box in itertools.product(groups, made, boxes(out.shape[:-2], pixels)):
+    """Activations are `[N, *spatial, group, channel]`; weights `[group, written, *tap, summed]`."""
+    groups, written, summed = _channel_cuts(problem.groups, out.shape[-1], source.shape[-1])
+    pixels = BOX_ELEMENTS // (groups[0].stop * max(written[0].stop, summed[0].stop))
+    for group, channel, box in itertools.product(groups, written, boxes(out.shape[:-2], pixels)):
         total = np.zeros(out[*box, group, channel].shape)
         if bias is not None:
             total += _wide(bias[group, channel])
@@ -117,7 +117,7 @@ def _taps(
 ) -> Iterator[tuple[tuple[int, ...], Box, Box]]:
     """Each tap that reaches a box of the output, or of the input.
 
-    With it come the positions that it reaches, relative to the box, and those on the other side.
+    Yields the tap, the positions that it reaches in the box, and those in the other activation.
     """
     by_axis = []
     for axis, span in enumerate(box):

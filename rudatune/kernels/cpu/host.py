@@ -6,7 +6,7 @@ import contextlib
 import functools
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from numba.core.registry import cpu_target
 
@@ -15,6 +15,7 @@ _ASSUMED_L2_BYTES = 512 << 10
 
 # A planned kernel takes the addresses of a, b, the bias (0 for none) and the result.
 Kernel = Callable[[int, int, int, int], None]
+Planner = Callable[[Any, "Host"], Kernel]  # takes a task, and may raise `Unsupported`
 
 
 class Target(NamedTuple):
@@ -36,6 +37,8 @@ class Target(NamedTuple):
 
 
 class Host(NamedTuple):
+    """All that a plan depends on, beside its task."""
+
     threads: int
     folder: Path | None  # for compiled code
     vector_bytes: int

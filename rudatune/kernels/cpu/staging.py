@@ -1,4 +1,4 @@
-"""Copying operands that a kernel cannot read where they lie, a part of the batch at a time.
+"""Copying operands that a kernel cannot read in place, a part of the batch at a time.
 
 The kernels take float32 and float64 with contiguous channels, and contiguous weights.
 """
@@ -8,15 +8,15 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import attrs
 import numpy as np
 
 from rudatune.errors import Unsupported
-from rudatune.kernels.cpu.host import Host, Kernel, even_block
+from rudatune.kernels.cpu.host import Host, Kernel, Planner, even_block
 from rudatune.kernels.cpu.views import Array, float_type, store_rounded, view_of, widened
-from rudatune.kernels.tasks import ITEMSIZE, ConvTask, DType, Layout
+from rudatune.kernels.tasks import ITEMSIZE, ConvTask, DType, Layout, dense
 
 CHUNK_BYTES = 8 << 20
 ALLOWANCE_BYTES = 16 << 20  # beyond the operands' own size; the kernel needs some too
@@ -37,22 +37,15 @@ def is_readable(layout: Layout, dtype: DType, axis: int = -1) -> bool:
     )
 
 
-def dense(shape: Sequence[int], itemsize: int) -> Layout:
-    steps = (itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-    return Layout(tuple(shape), tuple(steps), 4)
-
-
 def check_workspace(needed: int, layouts: Sequence[Layout], dtype: DType) -> None:
-    # A broadcast axis takes no memory, so it earns no workspace.
+    # A broadcast axis takes no memory, so it does not raise the limit.
     elements = (math.prod(itertools.compress(each.shape, each.strides)) for each in layouts)
     own = sum(elements) * ITEMSIZE[dtype]
     if needed > own + ALLOWANCE_BYTES:
         raise Unsupported(f"converting its operands would take {needed >> 20} MB at once")
 
 
-def plan_staged_conv(
-    plan: Callable[[ConvTask, Host], Kernel], task: ConvTask, host: Host
-) -> Kernel:
+def plan_staged_conv(plan: Planner, task: ConvTask, host: Host) -> Kernel:
     """`plan`'s kernel for any layouts and dtype."""
     layouts, weights_at = (task.a, task.b, task.out), 2 if task.conv_pass == "wgrad" else 1
     copies = [not is_readable(layout, task.dtype) for layout in layouts]
@@ -63,13 +56,10 @@ def plan_staged_conv(
 
 
 class _StagedConv:
+    """A kernel that converts the operands marked in `copies`, a few images at a time."""
+
     def __init__(
-        self,
-        plan: Callable[[ConvTask, Host], Kernel],
-        task: ConvTask,
-        host: Host,
-        copies: list[bool],
-        weights_at: int,
+        self, plan: Planner, task: ConvTask, host: Host, copies: list[bool], weights_at: int
     ) -> None:
         self._task, self._copies, self._weights_at = task, copies, weights_at
         self._layouts, batch = (task.a, task.b, task.out), task.problem.batch

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from numpy.typing import NDArray
 
 from rudatune.kernels.cpu.host import CACHE_LINE
 from rudatune.kernels.tasks import DType, Layout
+from rudatune.raw_memory import view_at
 
 Array = NDArray[Any]
 
@@ -30,19 +30,6 @@ def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     return np.ndarray(shape, dtype, buffer, -buffer.ctypes.data % CACHE_LINE)
 
 
-def view_at(
-    address: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype[Any]
-) -> Array:
-    interface = {
-        "version": 3,
-        "typestr": dtype.str,
-        "shape": shape,
-        "strides": strides,
-        "data": (address, False),
-    }
-    return np.asarray(SimpleNamespace(__array_interface__=interface))
-
-
 def view_of(address: int, layout: Layout, dtype: DType) -> Array:
     stored = _BFLOAT16_BITS if dtype == "bfloat16" else np.dtype(dtype)
     return view_at(address, layout.shape, layout.strides, stored)
@@ -58,7 +45,7 @@ def widened(view: Array, dtype: Any) -> Array:
 
 
 def store_rounded(view: Array, values: Array) -> None:
-    """`view[...] = values`, to nearest. It may spoil `values`."""
+    """`view[...] = values`, to nearest. It may overwrite `values`."""
     with np.errstate(over="ignore"):
         if view.dtype != _BFLOAT16_BITS:
             view[...] = values

@@ -4,18 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable
 from typing import Any
 
 from rudatune import Unsupported
 from rudatune.devices.arrays import adapter_for
-from rudatune.kernels.cpu.host import Host, Kernel, this_host
+from rudatune.kernels.cpu.host import Host, Kernel, Planner, this_host
 from rudatune.kernels.tasks import ConvTask, MatmulTask
 from rudatune.settings import on_change, resolve
 
-_REMEMBERED_PLANS = 128
-
-Planner = Callable[[Any, Host], Kernel]
+_CACHED_PLANS = 128
 
 
 def current_host() -> Host:
@@ -43,16 +40,16 @@ def compile_ahead(planner: Planner, task: ConvTask | MatmulTask) -> None:
         planner(task, current_host())
 
 
-@functools.lru_cache(maxsize=_REMEMBERED_PLANS)
+@functools.lru_cache(maxsize=_CACHED_PLANS)
 def kernel_for(planner: Planner, task: ConvTask | MatmulTask) -> Kernel:
-    """Under today's settings, which take too long to read on every call."""
+    """Cached until the settings change, since they take too long to read on every call."""
     return _plan(planner, task, current_host())
 
 
 on_change(kernel_for.cache_clear)
 
 
-@functools.lru_cache(maxsize=_REMEMBERED_PLANS)
+@functools.lru_cache(maxsize=_CACHED_PLANS)
 def _plan(planner: Planner, task: ConvTask | MatmulTask, host: Host) -> Kernel:
     try:
         return planner(task, host)

@@ -8,14 +8,15 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from rudatune import Device, Space, Tunable, TunableSet
-from rudatune.kernels.cpu.col2im import plan_col2im
-from rudatune.kernels.cpu.depthwise.plans import WIDEST_GROUP, plan_depthwise
+from rudatune.kernels.cpu.depthwise.plans import MAX_GROUP, plan_depthwise
 from rudatune.kernels.cpu.fallback import plan_conv_fallback
-from rudatune.kernels.cpu.implicit_gemm import plan_implicit_gemm, register_tiles
-from rudatune.kernels.cpu.staging import compute_type, dense, plan_staged_conv
+from rudatune.kernels.cpu.gemm.col2im import plan_col2im
+from rudatune.kernels.cpu.gemm.implicit_gemm import plan_implicit_gemm, register_tiles
+from rudatune.kernels.cpu.host import Planner
+from rudatune.kernels.cpu.staging import compute_type, plan_staged_conv
 from rudatune.kernels.cpu.winograd.plans import plan_winograd
-from rudatune.kernels.tasks import ITEMSIZE, ConvPass, ConvProblem, ConvTask
-from rudatune.ops.cpu.candidates import Planner, compile_ahead, current_host, run_conv
+from rudatune.kernels.tasks import ITEMSIZE, ConvPass, ConvProblem, ConvTask, dense
+from rudatune.ops.cpu.candidates import compile_ahead, current_host, run_conv
 from rudatune.ops.cpu.tiles import Candidate, rank_tiles
 from rudatune.ops.keys import ConvKey, conv_key
 
@@ -41,7 +42,7 @@ def conv_tunables(device: Device, conv_pass: ConvPass) -> TunableSet[Any, None, 
             tunables = tunables.with_space(name, Space.of(configs), make, prepare=prepare)
         else:
             tunables = tunables.with_(Tunable(name, make(), prepare=prepare))
-    return tunables.with_heuristic(functools.partial(_likely_first, conv_pass))
+    return tunables.with_heuristic(functools.partial(_heuristic, conv_pass))
 
 
 def _planner(plan: Callable[..., Any], config: dict[str, Any]) -> Planner:
@@ -53,7 +54,7 @@ def _make(plan: Callable[..., Any], **config: Any) -> Callable[..., None]:
 
 
 def _prepare(plan: Callable[..., Any], conv_pass: ConvPass, key: ConvKey, **config: Any) -> None:
-    """Compiles by planning a member of the key's bucket."""
+    """Compiles the kernel, by planning one problem that has this key."""
     problem = ConvProblem(
         batch=1,
         in_channels=key.in_channels // key.groups * key.groups,
@@ -76,7 +77,7 @@ def _prepare(plan: Callable[..., Any], conv_pass: ConvPass, key: ConvKey, **conf
     compile_ahead(_planner(plan, config), task)
 
 
-def _likely_first(
+def _heuristic(
     conv_pass: ConvPass, key: ConvKey, tunables: Sequence[Candidate]
 ) -> Iterator[Candidate]:
     def family(name: str) -> list[Candidate]:
@@ -89,7 +90,7 @@ def _likely_first(
     col2im = [*family("gemm_col2im"), *family("blas_col2im")] if taps > 1 and c_in <= 16 else []
     winograd = family("winograd") if _winograd_applies(key, min(c_in, c_out)) else []
 
-    if c_in == c_out <= WIDEST_GROUP and key.groups > 1:
+    if c_in == c_out <= MAX_GROUP and key.groups > 1:
         yield from family("depthwise")
     if c_in <= 4 and c_out >= 16:
         yield from col2im

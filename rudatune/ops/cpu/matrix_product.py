@@ -11,22 +11,18 @@ import numpy as np
 from rudatune import Device, Space, Tunable, TunableSet
 from rudatune.kernels.cpu.blas import blas_matmul
 from rudatune.kernels.cpu.fallback import plan_matmul_fallback
-from rudatune.kernels.cpu.implicit_gemm import register_tiles
-from rudatune.kernels.cpu.matmul import (
-    MOST_STREAMED_ROWS,
+from rudatune.kernels.cpu.gemm.implicit_gemm import register_tiles
+from rudatune.kernels.cpu.gemm.matmul import (
+    MAX_STREAMED_ROWS,
     plan_blas,
     plan_gemm,
     plan_staged_matmul,
     plan_streamed,
 )
-from rudatune.kernels.cpu.staging import compute_type, dense
-from rudatune.kernels.tasks import ITEMSIZE, Layout, MatmulTask
-from rudatune.ops.cpu.candidates import (
-    Planner,
-    compile_ahead,
-    current_host,
-    run_matmul,
-)
+from rudatune.kernels.cpu.host import Planner
+from rudatune.kernels.cpu.staging import compute_type
+from rudatune.kernels.tasks import ITEMSIZE, Layout, MatmulTask, dense
+from rudatune.ops.cpu.candidates import compile_ahead, current_host, run_matmul
 from rudatune.ops.cpu.tiles import Candidate, rank_tiles
 from rudatune.ops.keys import MatmulKey, Order, matmul_key
 from rudatune.settings import on_change
@@ -51,7 +47,7 @@ def matmul_tunables(device: Device) -> TunableSet[Any, None, *tuple[Any, ...]]:
     for name, plan, configs in (("gemm", plan_gemm, gemms), ("streamed", plan_streamed, streams)):
         make, prepare = functools.partial(_make, plan), functools.partial(_prepare, plan)
         tunables = tunables.with_space(name, Space.of(configs), make, prepare=prepare)
-    return tunables.with_heuristic(_likely_first)
+    return tunables.with_heuristic(_heuristic)
 
 
 def _planner(plan: Callable[..., Any], swap: bool = False, **config: Any) -> Planner:
@@ -71,7 +67,7 @@ on_change(_numpy_matmul.cache_clear)
 
 def _blas(a: Any, b: Any, out: Any, task: MatmulTask, stream: int) -> None:
     if type(a) is type(b) is type(out) is np.ndarray and out.itemsize >= 4:
-        _numpy_matmul()(a, b, out)  # making views anew would double a small call
+        _numpy_matmul()(a, b, out)  # new views would double the time of a small call
     else:
         run_matmul(_STAGED_BLAS, a, b, out, task, stream)
 
@@ -94,7 +90,7 @@ def _prepare(plan: Callable[..., Any], key: MatmulKey, **config: Any) -> None:
     compile_ahead(_planner(plan, **config), task)
 
 
-def _likely_first(key: MatmulKey, tunables: Sequence[Candidate]) -> Iterator[Candidate]:
+def _heuristic(key: MatmulKey, tunables: Sequence[Candidate]) -> Iterator[Candidate]:
     def family(name: str, swap: bool) -> list[Candidate]:
         return [t for t in tunables if t.name.startswith(f"{name}[") and t.meta["swap"] == swap]
 
@@ -105,7 +101,7 @@ def _likely_first(key: MatmulKey, tunables: Sequence[Candidate]) -> Iterator[Can
         (True, key.n, key.m, key.a_order == "column"),
     )
     for swap, rows, columns, has_contiguous_rows in sides:
-        if rows <= MOST_STREAMED_ROWS and rows < columns and has_contiguous_rows:
+        if rows <= MAX_STREAMED_ROWS and rows < columns and has_contiguous_rows:
             fitting = [t for t in family("streamed", swap) if t.meta["rows"] >= min(rows, 4)]
             yield from fitting[:3]
         if swap == (key.out_order == "column") or min(rows, columns) <= SKINNY:

@@ -11,15 +11,15 @@ from rudatune.kernels.tasks import ITEMSIZE, DType
 
 Candidate = Tunable[Callable[..., None]]
 
-_SUMS_IN_FLIGHT = 10  # with fewer, a multiply-add waits for the one before it
+_MIN_ACCUMULATORS = 10  # with fewer, a multiply-add waits for the one before it
 
 
 def rank_tiles(candidates: Iterable[Candidate], columns: int, dtype: DType) -> list[Candidate]:
-    """Best first. Tiles that fill the pipelines tie, and keep their order."""
+    """Best first. Tiles with enough accumulators to hide the latency of an FMA keep their order."""
     needed = ceil_div(columns * ITEMSIZE[compute_type(dtype)], native_target().vector_bytes)
 
-    def sums(candidate: Candidate) -> int:
+    def accumulators(candidate: Candidate) -> int:
         rows, vectors = candidate.meta["rows"], candidate.meta["vectors"]
-        return int(min(rows * min(vectors, needed), _SUMS_IN_FLIGHT))
+        return int(min(rows * min(vectors, needed), _MIN_ACCUMULATORS))
 
-    return sorted(candidates, key=sums, reverse=True)
+    return sorted(candidates, key=accumulators, reverse=True)

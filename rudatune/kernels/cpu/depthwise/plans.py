@@ -10,16 +10,16 @@ from rudatune.kernels.cpu.depthwise.wgrad import plan_lanewise_wgrad
 from rudatune.kernels.cpu.host import Host, Kernel
 from rudatune.kernels.tasks import ITEMSIZE, ConvTask
 
-WIDEST_GROUP = 8
-LONGEST_FILTER = 4096
+MAX_GROUP = 8
+MAX_FILTER = 4096
 
 
 def plan_depthwise(task: ConvTask, host: Host) -> Kernel:
     problem, lanes = task.problem, host.vector_bytes // ITEMSIZE[task.dtype]
     group = problem.in_channels // problem.groups
-    widths = [width for width in (1, 2, 4, WIDEST_GROUP) if width <= lanes]
+    widths = [width for width in (1, 2, 4, MAX_GROUP) if width <= lanes]
     if problem.out_channels != problem.in_channels or group not in widths:
         raise Unsupported(f"a group needs as many channels out as in, and one of {widths}")
-    if (length := math.prod(problem.weight_shape[1:])) > LONGEST_FILTER:
-        raise Unsupported(f"a filter has {length} weights, over {LONGEST_FILTER}")
+    if (length := math.prod(problem.weight_shape[1:])) > MAX_FILTER:
+        raise Unsupported(f"a filter has {length} weights, over {MAX_FILTER}")
     return (plan_lanewise_wgrad if task.conv_pass == "wgrad" else plan_rows)(task, host, group)

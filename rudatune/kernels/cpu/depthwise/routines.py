@@ -1,4 +1,4 @@
-"""The inner loops. Each lane meets only the lanes of its own group."""
+"""The inner loops. Each lane is multiplied only by lanes of its own group."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from collections.abc import Callable
 
 import attrs
 
+from rudatune.kernels.cpu.codegen.simd import WORD, Code, Int, Variable, Vector
 from rudatune.kernels.cpu.host import CACHE_LINE
-from rudatune.kernels.cpu.simd import WORD, Code, Int, Variable, Vector
 
 Stencil = tuple[tuple[tuple[int, int], ...], ...]  # by pixel of a window: its (result, tap) pairs
 
@@ -17,7 +17,7 @@ Stencil = tuple[tuple[tuple[int, int], ...], ...]  # by pixel of a window: its (
 class SlideAlongRow:
     """A row of the forward pass or dgrad, `pixels` results at a time, each source loaded once.
 
-    `lines` has, for each source row that counts, a table of its pixels' addresses and the
+    `lines` has, for each source row that is not padding, a table of its pixels' addresses and the
     offset of its weights. The weights are `[strip of channels][tap][member of a group][lane]`.
     """
 
@@ -35,13 +35,13 @@ class SlideAlongRow:
         lines, line_count, outs, tiles, channels, weights, strip_step, bias, *next_rows = (
             code.arguments
         )
-        aheads = [code.variable(address) for address in next_rows]
+        cursors = [code.variable(address) for address in next_rows]
         strip_bytes = self.vectors * code.vector_bytes
         with code.loop(0, tiles) as tile:
 
             def emit_strip(column: Int, vectors: int, last: Int | None) -> None:
                 size = self.pixels * vectors * code.vector_bytes
-                _prefetch(code, aheads, size * self.sources_per_result, size)
+                _prefetch(code, cursors, size * self.sources_per_result, size)
                 sums = [
                     [code.variable(code.constant(0)) for _ in range(self.pixels)]
                     for _ in range(vectors)
@@ -102,7 +102,7 @@ class LanewiseSums:
 
     def emit(self, code: Code) -> None:
         x_tables, pitch, grad_rows, count, channels, sums, row_step, *next_pixels = code.arguments
-        aheads = [code.variable(address) for address in next_pixels]
+        cursors = [code.variable(address) for address in next_pixels]
 
         def emit_strip(column: Int, vectors: int, last: Int | None) -> None:
             totals = [
@@ -111,7 +111,7 @@ class LanewiseSums:
             ]
             with code.loop(0, count) as pixel:
                 size = vectors * code.vector_bytes / self.passes
-                _prefetch(code, aheads, size * self.sources_per_result, size)
+                _prefetch(code, cursors, size * self.sources_per_result, size)
                 grad_row = code.entry(grad_rows, pixel) + column
                 x_rows = [
                     code.entry(x_tables + pitch * tap, pixel) + column for tap in range(self.taps)
@@ -131,15 +131,15 @@ class LanewiseSums:
         _for_each_strip(code, channels, max(12 // (self.taps * self.group), 1), emit_strip)
 
 
-def _prefetch(code: Code, aheads: list[Variable], *sizes: float) -> None:
-    """Ask for the next bytes of each stream.
+def _prefetch(code: Code, cursors: list[Variable], *sizes: float) -> None:
+    """Prefetch the next bytes of each stream.
 
     These loops hop between pixels, which the processor's own prefetcher cannot follow.
     """
-    for ahead, size in zip(aheads, map(math.ceil, sizes), strict=True):
+    for cursor, size in zip(cursors, map(math.ceil, sizes), strict=True):
         for line in range(0, size, CACHE_LINE):
-            code.prefetch(ahead.get(), line, level=2)
-        ahead.set(ahead.get() + size)
+            code.prefetch(cursor.get(), line, level=2)
+        cursor.set(cursor.get() + size)
 
 
 def _for_each_strip(

@@ -9,16 +9,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rudatune.errors import Unsupported
-from rudatune.kernels.cpu.compiler import compiled_part, routine_address
+from rudatune.kernels.cpu.codegen.compiler import compiled_part, routine_address
+from rudatune.kernels.cpu.codegen.intrinsics import call, fetch_and_increment, table_at
+from rudatune.kernels.cpu.codegen.simd import WORD
 from rudatune.kernels.cpu.depthwise.routines import SlideAlongRow
+from rudatune.kernels.cpu.gemm.matrix import record_type
+from rudatune.kernels.cpu.gemm.packing import TransposeRows
 from rudatune.kernels.cpu.host import CACHE_LINE, Host, Kernel, ceil_div, round_up
-from rudatune.kernels.cpu.intrinsics import call, table_at, take_ticket
-from rudatune.kernels.cpu.launch import Launch
-from rudatune.kernels.cpu.matrix import record_type
-from rudatune.kernels.cpu.packing import TransposeRows
-from rudatune.kernels.cpu.shares import Extent, split_work
-from rudatune.kernels.cpu.simd import WORD
-from rudatune.kernels.cpu.threads import lay_out, useful_threads
+from rudatune.kernels.cpu.parallel.launch import Launch
+from rudatune.kernels.cpu.parallel.partition import Dimension, split_work
+from rudatune.kernels.cpu.parallel.threads import lay_out, useful_threads
 from rudatune.kernels.cpu.views import view_of
 from rudatune.kernels.tasks import ITEMSIZE, ConvTask
 
@@ -44,6 +44,8 @@ class _Axis(NamedTuple):
 
 
 class _Loop(NamedTuple):
+    """The parameters that all work items of a kernel share."""
+
     slide: int  # this and the next are addresses of routines
     transpose: int
     zeros: int
@@ -122,9 +124,11 @@ def plan_rows(task: ConvTask, host: Host, group: int) -> Kernel:
     )
     threads = useful_threads(host.threads, 2 * problem.multiply_adds // lanes)
     threads = min(threads, WORKSPACE_BYTES // size)
-    (spans,) = split_work(threads, Extent(image.size * z.size * y.size, 1, cost=0.5))
+    (spans,) = split_work(threads, Dimension(image.size * z.size * y.size, 1, cost=0.5))
     fixed = loop, np.array(axes, record_type(_Axis._fields))
-    launch = Launch(_slide_items, fixed, np.array(spans, _ITEM), size, threads, host, keeps=zeros)
+    launch = Launch(
+        _slide_items, fixed, np.array(spans, _ITEM), size, threads, host, keep_alive=zeros
+    )
     if task.conv_pass == "forward" or group == 1:
         return launch
 
@@ -162,7 +166,7 @@ def _slide_items(
     loop: _Loop,
     axes: Any,
     items: Any,
-    tickets: Any,
+    counter: Any,
     a: int,
     weights: int,
     bias: int,
@@ -176,7 +180,7 @@ def _slide_items(
     lines, outs = scratch + loop.lines, scratch + loop.outs
     all_tiles = -(-x.size // loop.pixels)
     while True:
-        index = take_ticket(tickets)
+        index = fetch_and_increment(counter)
         if index >= len(items):
             return
         for row in range(items[index].first_row, items[index].first_row + items[index].rows):

@@ -7,24 +7,24 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rudatune.kernels.cpu.compiler import compiled_part, routine_address
-from rudatune.kernels.cpu.conv_maps import patches, pixels
+from rudatune.kernels.cpu.codegen.compiler import compiled_part, routine_address
+from rudatune.kernels.cpu.codegen.intrinsics import call, fetch_and_increment, table_at
+from rudatune.kernels.cpu.codegen.simd import WORD
 from rudatune.kernels.cpu.depthwise.routines import LanewiseSums
-from rudatune.kernels.cpu.gather import (
+from rudatune.kernels.cpu.gemm.conv_maps import patches, pixels
+from rudatune.kernels.cpu.gemm.gather import (
     ROW_TABLES,
     SEGMENT_BYTES,
     list_rows,
     list_segments,
     redirect_padding,
 )
+from rudatune.kernels.cpu.gemm.matrix import MATRIX, record_type
+from rudatune.kernels.cpu.gemm.product import MAX_CHAIN
 from rudatune.kernels.cpu.host import CACHE_LINE, Host, Kernel, ceil_div, odd_lines, round_up
-from rudatune.kernels.cpu.intrinsics import call, table_at, take_ticket
-from rudatune.kernels.cpu.launch import Launch, PartialSums
-from rudatune.kernels.cpu.matrix import MATRIX, record_type
-from rudatune.kernels.cpu.product import LONGEST_CHAIN
-from rudatune.kernels.cpu.shares import Extent, split_work
-from rudatune.kernels.cpu.simd import WORD
-from rudatune.kernels.cpu.threads import lay_out, useful_threads
+from rudatune.kernels.cpu.parallel.launch import Launch, PartialSums
+from rudatune.kernels.cpu.parallel.partition import Dimension, split_work
+from rudatune.kernels.cpu.parallel.threads import lay_out, useful_threads
 from rudatune.kernels.cpu.views import aligned_empty, float_type, view_of
 from rudatune.kernels.tasks import ITEMSIZE, ConvTask
 
@@ -34,6 +34,8 @@ _ITEM = record_type(["out_offset", "first_row", "rows"])
 
 
 class _Loop(NamedTuple):
+    """The parameters that all work items of a kernel share."""
+
     routine: int
     zeros: int
     itemsize: int
@@ -71,9 +73,9 @@ def plan_lanewise_wgrad(task: ConvTask, host: Host, group: int) -> Kernel:
     part_bytes = part_shape[0] * group * row_step
     block = min(max(BLOCK_BYTES // row_step, 16), 256)
     threads = useful_threads(host.threads, 2 * x.rows * part_bytes // host.vector_bytes)
-    most_parts = PartialSums.most_parts(part_bytes)
-    parts = min(ceil_div(x.rows, block * LONGEST_CHAIN), most_parts)
-    (spans,) = split_work(threads, Extent(x.rows, 1, cost=8, parts=parts, most_parts=most_parts))
+    max_parts = PartialSums.max_parts(part_bytes)
+    parts = min(ceil_div(x.rows, block * MAX_CHAIN), max_parts)
+    (spans,) = split_work(threads, Dimension(x.rows, 1, cost=8, parts=parts, max_parts=max_parts))
     items = np.array([(part * part_bytes, *span) for part, span in enumerate(spans)], _ITEM)
 
     pitch, zeros = odd_lines(block * WORD), np.zeros(row_step + CACHE_LINE, np.uint8)
@@ -101,7 +103,7 @@ def plan_lanewise_wgrad(task: ConvTask, host: Host, group: int) -> Kernel:
         **dict(zip(sizes, offsets, strict=True)),
     )
     fixed = (loop, np.array([x, grad], MATRIX))
-    launch = Launch(_sum_items, fixed, items, size, threads, host, keeps=zeros)
+    launch = Launch(_sum_items, fixed, items, size, threads, host, keep_alive=zeros)
 
     def run(a: int, b: int, bias: int, out: int) -> None:
         partials = aligned_empty((len(items), *part_shape), float_type(itemsize))
@@ -119,7 +121,7 @@ def _sum_items(
     loop: _Loop,
     matrices: Any,
     items: Any,
-    tickets: Any,
+    counter: Any,
     x: int,
     grad: int,
     bias: int,
@@ -132,7 +134,7 @@ def _sum_items(
     weights = patch.z.taps * patch.y.taps * patch.x.taps * patch.run
     taps = list_segments(patch, 0, weights, loop.itemsize, segments)
     while True:
-        index = take_ticket(tickets)
+        index = fetch_and_increment(counter)
         if index >= len(items):
             return
         item = items[index]
@@ -140,15 +142,15 @@ def _sum_items(
             count = min(loop.block, item.first_row + item.rows - first)
             list_rows(patch, x, first, count, x_rows, loop.pitch)
             list_rows(matrices[1], grad, first, count, grad_rows, loop.pitch)
-            for turn in range(loop.passes):
-                first_tap = turn * loop.taps_at_once
+            for each_pass in range(loop.passes):
+                first_tap = each_pass * loop.taps_at_once
                 for each in range(loop.taps_at_once):
                     segment = segments + min(first_tap + each, taps - 1) * SEGMENT_BYTES
                     _list_tap(loop, patch, x_rows, count, segment, tables + each * loop.pitch)
-                ahead = first + count + count * turn // loop.passes
-                image, pixel = divmod(ahead, loop.image_pixels)
+                upcoming = first + count + count * each_pass // loop.passes
+                image, pixel = divmod(upcoming, loop.image_pixels)
                 next_x = x + image * loop.x_image_step + pixel * loop.x_pace + loop.x_lead
-                next_grad = grad + ahead * matrices[1].x.step
+                next_grad = grad + upcoming * matrices[1].x.step
                 sums = out + item.out_offset + first_tap * patch.run * loop.row_step
                 operands = (tables, loop.pitch, grad_rows, count, loop.channels)
                 call(loop.routine, (*operands, sums, loop.row_step, next_x, next_grad))

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from rudatune.kernels.cpu.compiler import compiled_part
-from rudatune.kernels.cpu.intrinsics import call, table_at, take_ticket
-from rudatune.kernels.cpu.register_tile import UNROLL
-from rudatune.kernels.cpu.simd import WORD
+from rudatune.kernels.cpu.codegen.compiler import compiled_part
+from rudatune.kernels.cpu.codegen.intrinsics import call, fetch_and_increment, table_at
+from rudatune.kernels.cpu.codegen.simd import WORD
+from rudatune.kernels.cpu.gemm.register_tile import UNROLL
 
 
 class Windows(NamedTuple):
@@ -29,6 +29,8 @@ class Windows(NamedTuple):
 
 
 class Loop(NamedTuple):
+    """The parameters that all work items of a kernel share."""
+
     tile: int  # this and the next two are addresses of routines
     pack_filters: int
     transform_filters: int
@@ -82,7 +84,7 @@ def convolve_items(
     target: Windows,
     at: Scratch,
     items: Any,
-    tickets: Any,
+    counter: Any,
     a: int,
     weights: int,
     bias: int,
@@ -101,7 +103,7 @@ def convolve_items(
     fill_table(scratch + at.next_a_rows, loop.tile_rows, next_product, loop.data_pitch)
     kept = (-1, -1)  # whose transformed filters this thread holds
     while True:
-        index = take_ticket(tickets)
+        index = fetch_and_increment(counter)
         if index >= len(items):
             return
         item = items[index]
@@ -129,8 +131,8 @@ def convolve_items(
                     slot += loop.keeps_filters * loop.filter_values * loop.filter_step
                 sums, addends, offset = scratch + at.sum_table, scratch + at.addends, column * size
                 for tile in range(tiles):
-                    nowhere = scratch + at.spare - offset
-                    list_window(loop, target, out + first_out, first_tile + tile, nowhere, window)
+                    sink = scratch + at.spare - offset
+                    list_window(loop, target, out + first_out, first_tile + tile, sink, window)
                     row = tile * loop.sum_pitch
                     call(target.transform, (sums, row, window, offset, addends, offset, columns))
             if loop.keeps_filters:
@@ -205,10 +207,10 @@ def multiply_rows(
     for row in range(0, rows, loop.tile_rows):
         a_rows, out_rows = scratch + at.a_rows + row * WORD, scratch + at.out_rows + row * WORD
         height = min(loop.tile_rows, rows - row)
-        ahead = a_rows + height * WORD if row + height < rows else scratch + at.next_a_rows
+        prefetch = a_rows + height * WORD if row + height < rows else scratch + at.next_a_rows
         operands = (a_rows, 0, a_step, scratch + at.segment, 1, b, b_step, panel_step)
         result = (out_rows, out_offset, height, columns, 0, accumulate)
-        call(loop.tile, (*operands, *result, ahead, loop.tile_rows - 1, UNROLL * a_step))
+        call(loop.tile, (*operands, *result, prefetch, loop.tile_rows - 1, UNROLL * a_step))
 
 
 def wgrad_items(
@@ -217,7 +219,7 @@ def wgrad_items(
     grad: Windows,
     at: Scratch,
     items: Any,
-    tickets: Any,
+    counter: Any,
     x: int,
     out_grad: int,
     bias: int,
@@ -237,7 +239,7 @@ def wgrad_items(
     fill_table(scratch + at.next_a_rows, loop.tile_rows, scratch + at.filters + loop.data_step, 0)
     filter_bytes, block_bytes = loop.taps * source.channels * size, loop.products * loop.data_step
     while True:
-        index = take_ticket(tickets)
+        index = fetch_and_increment(counter)
         if index >= len(items):
             return
         item = items[index]

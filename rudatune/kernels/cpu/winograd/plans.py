@@ -1,4 +1,4 @@
-"""Planning a Winograd pass: its algorithms, block sizes, scratch memory and threads' shares."""
+"""Planning a Winograd pass: its matrices, block sizes, scratch memory and work items."""
 
 from __future__ import annotations
 
@@ -9,25 +9,25 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rudatune.errors import Unsupported
-from rudatune.kernels.cpu.compiler import routine_address
-from rudatune.kernels.cpu.conv_maps import phases_by_axis
+from rudatune.kernels.cpu.codegen.compiler import routine_address
+from rudatune.kernels.cpu.codegen.simd import WORD
+from rudatune.kernels.cpu.gemm.conv_maps import phases_by_axis
+from rudatune.kernels.cpu.gemm.implicit_gemm import product_tile, register_tiles
+from rudatune.kernels.cpu.gemm.matrix import record_type
+from rudatune.kernels.cpu.gemm.packing import CopyRows, TransposeRows
+from rudatune.kernels.cpu.gemm.register_tile import UNROLL, ProductTile
 from rudatune.kernels.cpu.host import Host, Kernel, ceil_div, even_block, odd_lines
-from rudatune.kernels.cpu.implicit_gemm import product_tile, register_tiles
-from rudatune.kernels.cpu.launch import Launch, PartialSums
-from rudatune.kernels.cpu.matrix import record_type
-from rudatune.kernels.cpu.packing import CopyRows, TransposeRows
-from rudatune.kernels.cpu.register_tile import UNROLL, ProductTile
-from rudatune.kernels.cpu.shares import Extent, split_work
-from rudatune.kernels.cpu.simd import WORD
-from rudatune.kernels.cpu.threads import lay_out, useful_threads
-from rudatune.kernels.cpu.winograd.algorithms import (
-    Algorithm,
+from rudatune.kernels.cpu.parallel.launch import Launch, PartialSums
+from rudatune.kernels.cpu.parallel.partition import Dimension, split_work
+from rudatune.kernels.cpu.parallel.threads import lay_out, useful_threads
+from rudatune.kernels.cpu.winograd.loops import Loop, Scratch, Windows, convolve_items, wgrad_items
+from rudatune.kernels.cpu.winograd.matrices import (
+    AxisMatrices,
     Rows,
-    dgrad_algorithm,
-    forward_algorithm,
+    dgrad_matrices,
+    forward_matrices,
     transposed,
 )
-from rudatune.kernels.cpu.winograd.loops import Loop, Scratch, Windows, convolve_items, wgrad_items
 from rudatune.kernels.cpu.winograd.transforms import Transform
 from rudatune.kernels.tasks import ITEMSIZE, ConvTask, Layout
 
@@ -38,12 +38,14 @@ TILES_WITH_KEPT_FILTERS = 24
 TILES_PER_FILTER_TRANSFORM = 128
 DEPTH_BLOCK = 256
 COLUMN_BLOCK = 64
-LONGEST_CHAIN = 256  # blocks of tiles added one after another
+MAX_CHAIN = 256  # blocks of tiles added one after another
 
 _ITEM = record_type(["out_offset", "group", "first_tile", "tiles", "first_column", "columns"])
 
 
-class _Blocks(NamedTuple):
+class _BlockSizes(NamedTuple):
+    """The cache blocking: tiles, summed channels and result channels in one block."""
+
     tiles: int
     depth: int
     columns: int
@@ -56,7 +58,7 @@ def plan_winograd(task: ConvTask, host: Host, *, tile: int) -> Kernel:
     return planner.wgrad() if task.conv_pass == "wgrad" else planner.convolution()
 
 
-def _algorithms(task: ConvTask, tile: int) -> tuple[Algorithm, Algorithm]:
+def _matrices(task: ConvTask, tile: int) -> tuple[AxisMatrices, AxisMatrices]:
     problem = task.problem
     if len(problem.kernel) > 2 or max(problem.dilation) > 1:
         raise Unsupported("it takes one or two axes, with no dilation")
@@ -67,20 +69,22 @@ def _algorithms(task: ConvTask, tile: int) -> tuple[Algorithm, Algorithm]:
         for kernel, stride in zip(problem.kernel, problem.stride, strict=True)
     ):
         raise Unsupported("it takes kernels up to 5, and strides up to 2")
-    algorithms = [forward_algorithm(1, 1, 1, 0)]
+    matrices = [forward_matrices(1, 1, 1, 0)]
     for axis, (kernel, stride) in enumerate(zip(problem.kernel, problem.stride, strict=True)):
         size = 1 if kernel == 1 else tile
         if task.conv_pass == "dgrad":
-            algorithms.append(dgrad_algorithm(size, kernel, stride, phases_by_axis(problem)[axis]))
+            matrices.append(dgrad_matrices(size, kernel, stride, phases_by_axis(problem)[axis]))
         else:
-            algorithms.append(forward_algorithm(size, kernel, stride, problem.padding[axis][0]))
-    return algorithms[-2], algorithms[-1]
+            matrices.append(forward_matrices(size, kernel, stride, problem.padding[axis][0]))
+    return matrices[-2], matrices[-1]
 
 
 class _Planner:
+    """The sizes that the plans of all three passes start from."""
+
     def __init__(self, task: ConvTask, host: Host, tile: int) -> None:
         self.task, self.host, self.itemsize = task, host, ITEMSIZE[task.dtype]
-        self.down, self.across = _algorithms(task, tile)
+        self.down, self.across = _matrices(task, tile)
         self.tile: ProductTile = product_tile(self.itemsize, host, *register_tiles(host)[0])
         self.tiled = task.b if task.conv_pass == "wgrad" else task.out
         self.groups = task.problem.groups
@@ -107,17 +111,17 @@ class _Planner:
         keeps_filters = self.tiles > TILES_PER_FILTER_TRANSFORM and filter_bytes <= min(
             KEPT_FILTER_BYTES, self.thread_bytes // 2
         )
-        shares = split_work(
+        parts = split_work(
             self.threads,
-            Extent(self.groups, 1, cost=0, parts=self.groups),
-            Extent(self.tiles, tile.rows, cost=1 if keeps_filters else 6),
-            Extent(self.columns // tile.lanes, tile.vectors, cost=3),
+            Dimension(self.groups, 1, cost=0, parts=self.groups),
+            Dimension(self.tiles, tile.rows, cost=1 if keeps_filters else 6),
+            Dimension(self.columns // tile.lanes, tile.vectors, cost=3),
         )
         tile_bytes = self.products * (self.depth + COLUMN_BLOCK) * self.itemsize
-        most_tiles = TILES_WITH_KEPT_FILTERS if keeps_filters else TILES_PER_FILTER_TRANSFORM
-        most_tiles = min(most_tiles, self.thread_bytes // 2 // tile_bytes)
-        blocks = _Blocks(
-            tiles=even_block(max(count for _, count in shares[1]), most_tiles, tile.rows),
+        max_tiles = TILES_WITH_KEPT_FILTERS if keeps_filters else TILES_PER_FILTER_TRANSFORM
+        max_tiles = min(max_tiles, self.thread_bytes // 2 // tile_bytes)
+        blocks = _BlockSizes(
+            tiles=even_block(max(count for _, count in parts[1]), max_tiles, tile.rows),
             depth=even_block(self.depth, DEPTH_BLOCK, UNROLL),
             columns=even_block(self.columns, COLUMN_BLOCK, tile.width),
             keeps_filters=keeps_filters,
@@ -140,29 +144,29 @@ class _Planner:
             self.taps * loop.filter_step,
         )
         target = self._result_windows(self._transform(self.down.result, self.across.result, True))
-        return self._launch(convolve_items, loop, target, floats, self._items(shares, 0), tables)
+        return self._launch(convolve_items, loop, target, floats, self._items(parts, 0), tables)
 
     def wgrad(self) -> Kernel:
         tile = self.tile
         if self.depth % tile.lanes or self.columns % tile.lanes:
             raise Unsupported(f"a group's channels must be multiples of {tile.lanes}")
         out_bytes = math.prod(self.task.out.shape) * self.itemsize
-        most_parts = PartialSums.most_parts(out_bytes)
-        chains = ceil_div(self.tiles, TILES_PER_FILTER_TRANSFORM * LONGEST_CHAIN)
-        shares = split_work(
+        max_parts = PartialSums.max_parts(out_bytes)
+        chains = ceil_div(self.tiles, TILES_PER_FILTER_TRANSFORM * MAX_CHAIN)
+        parts = split_work(
             self.threads,
-            Extent(self.groups, 1, cost=0, parts=self.groups),
-            Extent(
-                self.tiles, UNROLL, cost=8, parts=min(chains, most_parts), most_parts=most_parts
+            Dimension(self.groups, 1, cost=0, parts=self.groups),
+            Dimension(
+                self.tiles, UNROLL, cost=8, parts=min(chains, max_parts), max_parts=max_parts
             ),
-            Extent(self.columns // tile.lanes, tile.vectors, cost=3),
+            Dimension(self.columns // tile.lanes, tile.vectors, cost=3),
         )
-        items = self._items(shares, out_bytes)
+        items = self._items(parts, out_bytes)
         block = max(COLUMN_BLOCK, tile.width)
         channel_blocks = ceil_div(self.depth, block), ceil_div(int(items["columns"].max()), block)
         tile_bytes = self.products * sum(channel_blocks) * odd_lines(block * self.itemsize)
-        most_tiles = min(TILES_PER_FILTER_TRANSFORM, self.thread_bytes * 3 // 4 // tile_bytes)
-        blocks = _Blocks(even_block(int(items["tiles"].max()), most_tiles, UNROLL), block, block)
+        max_tiles = min(TILES_PER_FILTER_TRANSFORM, self.thread_bytes * 3 // 4 // tile_bytes)
+        blocks = _BlockSizes(even_block(int(items["tiles"].max()), max_tiles, UNROLL), block, block)
         filters = transposed(self.down.filter), transposed(self.across.filter)
         loop, tables = self._loop(
             blocks,
@@ -176,18 +180,18 @@ class _Planner:
         results = transposed(self.down.result), transposed(self.across.result)
         grad = self._result_windows(self._transform(*results))
         launch = self._launch(wgrad_items, loop, grad, floats, items, tables)
-        if len(shares[1]) == 1:
+        if len(parts[1]) == 1:
             return launch
         shape, strides = self.task.out[:2]
-        return PartialSums(launch, len(shares[1]), shape, strides, self.itemsize)
+        return PartialSums(launch, len(parts[1]), shape, strides, self.itemsize)
 
     def _transform(self, down: Rows, across: Rows, adds: bool = False) -> int:
         vectors = {"itemsize": self.itemsize, "lanes": self.tile.lanes}
         routine = Transform(**vectors, down=down, across=across, adds=adds)
         return routine_address(routine, self.host.folder)
 
-    def _items(self, shares: list[list[tuple[int, int]]], part_bytes: int) -> Any:
-        groups, tiles, vectors = shares
+    def _items(self, parts: list[list[tuple[int, int]]], part_bytes: int) -> Any:
+        groups, tiles, vectors = parts
         starts = [first * self.tile.lanes for first, _ in vectors]
         columns = [(low, high - low) for low, high in itertools.pairwise([*starts, self.columns])]
         choices = itertools.product(groups, columns, enumerate(tiles))
@@ -198,7 +202,7 @@ class _Planner:
         return np.array(items, _ITEM)
 
     def _loop(
-        self, blocks: _Blocks, *, data_row: int, sum_rows: int, **routines: int
+        self, blocks: _BlockSizes, *, data_row: int, sum_rows: int, **routines: int
     ) -> tuple[Loop, tuple[Any, ...]]:
         """The loop, and the arrays whose addresses it holds."""
         pairs = itertools.product(self.down.filter_of, self.across.filter_of)
@@ -266,7 +270,7 @@ class _Planner:
             raise Unsupported(f"these channels would need {size >> 20} MB of workspace")
         threads = min(self.threads, WORKSPACE_BYTES // size)
         fixed = (loop, source, second, Scratch(*offsets))
-        return Launch(function, fixed, items, size, threads, self.host, keeps=tables)
+        return Launch(function, fixed, items, size, threads, self.host, keep_alive=tables)
 
 
 def _windows(layout: Layout, transform: int, channels: int, geometry: tuple[int, ...]) -> Windows:

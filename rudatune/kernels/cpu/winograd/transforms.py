@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import attrs
 
-from rudatune.kernels.cpu.simd import Code, Vector
-from rudatune.kernels.cpu.winograd.algorithms import Rows
+from rudatune.kernels.cpu.codegen.simd import Code, Vector
+from rudatune.kernels.cpu.winograd.matrices import Rows
 
 Terms = list[tuple[float, Vector]]
 

@@ -36,13 +36,15 @@ def lay_out(sizes: Iterable[int]) -> tuple[list[int], int]:
 
 
 class _Scratch(threading.local):
+    """A thread's scratch memory, which is kept between calls."""
+
     buffer: object = None
     address = 0
     size = -1
 
 
 def scratch_address(size: int, threads: int) -> int:
-    """Of `size` bytes that are this thread's until it asks again. Plans keep `size` bounded."""
+    """The address of `size` bytes, valid until this thread's next call."""
     if size > _scratch.size:
         # On a huge page, a block that is as large as the L2 cache also fits in it. NumPy asks
         # for such pages from 4 MB up, which is too much to spend on each of many threads.
@@ -55,31 +57,31 @@ def scratch_address(size: int, threads: int) -> int:
     return _scratch.address
 
 
-def run_together(work: Callable[[], None], threads: int) -> None:
+def run_in_parallel(work: Callable[[], None], threads: int) -> None:
     """Call `work` here, and on up to `threads - 1` other threads that start before it returns.
 
     The calls share one list of items, so the caller's alone would finish them all.
     """
-    helpers: list[Future[None]] = []
+    workers: list[Future[None]] = []
     try:
         for _ in range(threads - 1):
             try:
-                helpers.append(_pool.submit(work))
+                workers.append(_pool.submit(work))
             except RuntimeError:  # no more threads can start, or the interpreter is exiting
                 break
         work()
     finally:
-        _wait_for(helpers)
+        _wait_for(workers)
 
 
-def _wait_for(helpers: list[Future[None]]) -> None:
-    # Not even Ctrl-C may return early: the helpers write to memory that the caller would free.
+def _wait_for(workers: list[Future[None]]) -> None:
+    # Not even Ctrl-C may return early: the workers write to memory that the caller would free.
     failure: BaseException | None = None
-    while helpers:
+    while workers:
         try:
-            if not helpers[-1].cancel():
-                failure = helpers[-1].exception() or failure
-            helpers.pop()
+            if not workers[-1].cancel():
+                failure = workers[-1].exception() or failure
+            workers.pop()
         except KeyboardInterrupt as interrupt:
             failure = interrupt
     if failure is not None:

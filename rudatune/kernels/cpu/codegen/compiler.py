@@ -1,14 +1,13 @@
 """From SIMD routines and Numba loops to machine code, through a cache on disk.
 
 Numba's own cache does not notice edits in other files, lies beside the source, and raises when
-it is damaged or unwritable. This one is keyed on all the kernels' source, and can only miss.
+it is damaged or unwritable. This one is keyed on all the kernels' source, and never raises.
 """
 
 from __future__ import annotations
 
 import functools
 import hashlib
-import logging
 import pickle
 import sys
 from collections.abc import Callable
@@ -24,12 +23,12 @@ from numba.core.caching import NullCache
 from numba.core.compiler_lock import global_compiler_lock
 
 from rudatune.kernels.code_cache import read_code, write_code
+from rudatune.kernels.cpu.codegen.simd import Code
 from rudatune.kernels.cpu.host import Target, native_target
-from rudatune.kernels.cpu.simd import Code
+from rudatune.log import log
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_log = logging.getLogger("rudatune")
 # No loop allocates, so none needs Numba's reference counts.
 _LOOP_OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 
@@ -53,7 +52,7 @@ class Routine(Protocol):
 
 
 def routine_address(routine: Routine, folder: Path | None) -> int:
-    """Of the routine's machine code, which stays for the life of the process."""
+    """The address of the routine's machine code, valid for the life of the process."""
     if routine not in _routines:
         with global_compiler_lock:
             if routine not in _routines:
@@ -95,13 +94,15 @@ _dispatchers: list[object] = []  # an entry point dies with its dispatcher
 
 
 class _LoopCache(NullCache):
+    """Takes the place of Numba's cache for one compiled loop."""
+
     def __init__(self, name: str, folder: Path | None) -> None:
         self._name, self._path = name, _path(name, folder, "loop")
 
     def load_overload(self, sig: object, target_context: Any) -> object:
         stored = read_code(self._path)
         if stored is None:
-            _log.debug("compiling %s", self._name.partition("(")[0])
+            log.debug("compiling %s", self._name.partition("(")[0])
             return None
         target_context.refresh()
         return compiler.CompileResult._rebuild(target_context, *pickle.loads(stored))  # type: ignore[no-untyped-call]
@@ -114,7 +115,7 @@ def _object_code(routine: Routine, folder: Path | None) -> bytes:
     path = _path(repr(routine), folder, "routine")
     code = read_code(path)
     if code is None:
-        _log.debug("compiling %r", routine)
+        log.debug("compiling %r", routine)
         machine = _machine(native_target())
         code = machine.emit_object(_optimized(routine, machine))
         write_code(path, code)

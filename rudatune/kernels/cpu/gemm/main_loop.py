@@ -1,39 +1,39 @@
 """The one blocked loop behind every convolution pass and matrix product on the CPU.
 
 A block of `b` is packed to stay in the L2 cache. Tiles of a few rows of `a` then pass over it,
-read where they lie if their `k` is contiguous, and packed otherwise.
+read in place if their `k` is contiguous, and packed otherwise.
 """
 
 from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from rudatune.kernels.cpu.compiler import compiled_part
-from rudatune.kernels.cpu.gather import (
+from rudatune.kernels.cpu.codegen.compiler import compiled_part
+from rudatune.kernels.cpu.codegen.intrinsics import call, fetch_and_increment, table_at
+from rudatune.kernels.cpu.codegen.simd import WORD
+from rudatune.kernels.cpu.gemm.gather import (
     ROW_TABLES,
     SEGMENT_BYTES,
     any_at_edge,
-    copy_cut_runs,
+    copy_partial_runs,
     list_rows,
     list_segments,
     redirect_padding,
     repeat_last_row,
 )
-from rudatune.kernels.cpu.intrinsics import call, table_at, take_ticket
-from rudatune.kernels.cpu.lookahead import prefetch_step, wish_for
-from rudatune.kernels.cpu.register_tile import UNROLL
-from rudatune.kernels.cpu.simd import WORD
+from rudatune.kernels.cpu.gemm.prefetch import list_prefetches, prefetch_step
+from rudatune.kernels.cpu.gemm.register_tile import UNROLL
 
 # How an operand's `Matrix` relates to k.
 K_IN_COLUMNS = 0
 K_IN_ROWS = 1
 K_IN_ROWS_UNPACKED = 2  # `b` only: evenly spaced rows, each a whole number of vectors
 
-Block = tuple[int, int, int, int]  # the first k and how many; the first column and how many
+BlockBounds = tuple[int, int, int, int]  # the first k and how many; the first column and how many
 
 
 class Loop(NamedTuple):
-    """What is the same for all of a call's items."""
+    """The parameters that all work items of a kernel share."""
 
     tile: int  # this and the next three are addresses of routines
     copy_a: int
@@ -62,8 +62,8 @@ class Scratch(NamedTuple):
     a_segments: int
     source_segments: int
     redirected: int
-    cut_runs: int
-    wishes: int
+    partial_runs: int
+    prefetches: int
 
 
 def run_items(
@@ -71,16 +71,16 @@ def run_items(
     at: Scratch,
     products: Any,
     items: Any,
-    tickets: Any,
+    counter: Any,
     a: int,
     b: int,
     bias: int,
     out: int,
     scratch: int,
 ) -> None:
-    """Take items until none is left. No two items write the same element."""
+    """Run work items until none is left. No two items write the same element."""
     while True:
-        index = take_ticket(tickets)
+        index = fetch_and_increment(counter)
         if index >= len(items):
             return
         item = items[index]
@@ -121,17 +121,17 @@ def _multiply(
     repeat_last_row(a_rows, item.rows, 2 * loop.tile_rows, ROW_TABLES, loop.pitch)
 
     k_end, column_end = item.first_k + item.depth, item.first_column + item.columns
-    # A sum over nothing still has its zeros to write.
+    # With a depth of 0 the loop still runs once, to write zeros.
     for k in range(item.first_k, max(k_end, item.first_k + 1), loop.depth_block):
         depth = min(loop.depth_block, k_end - k)
         left = _block_of_a(loop, at, product, item, a, k, depth, scratch)
         for column in range(item.first_column, column_end, loop.column_block):
             block = (k, depth, column, min(loop.column_block, column_end - column))
             right = _block_of_b(loop, at, product, b, block, scratch)
-            wishes = (0, 0)
+            prefetches = (0, 0)
             if product.prefetches_blocks:
-                wishes = _wish_for_next(loop, at, product, item, a, b, block, scratch)
-            _run_tiles(loop, at, product.a, item, block, left, right, wishes, bias, scratch)
+                prefetches = _list_next_block(loop, at, product, item, a, b, block, scratch)
+            _run_tiles(loop, at, product.a, item, block, left, right, prefetches, bias, scratch)
 
 
 @compiled_part
@@ -140,16 +140,16 @@ def _run_tiles(
     at: Scratch,
     a_matrix: Any,
     item: Any,
-    block: Block,
+    block: BlockBounds,
     left: tuple[int, int, int],
     right: tuple[int, int, int],
-    wishes: tuple[int, int],
+    prefetches: tuple[int, int],
     bias: int,
     scratch: int,
 ) -> None:
     """All of an item's rows, times one block of `b`."""
     (k, _, column, columns), (a_step, _, segment_count) = block, left
-    offset, is_first, wished = column * loop.itemsize, k == item.first_k, 0
+    offset, is_first, issued = column * loop.itemsize, k == item.first_k, 0
     start = (bias + offset if bias and is_first else 0, not is_first)
     for row in range(0, item.rows, loop.tile_rows):
         tile = scratch + at.a_rows + row * WORD
@@ -157,20 +157,24 @@ def _run_tiles(
         if a_matrix.padded and any_at_edge(tile, loop.pitch, loop.tile_rows):
             rows = (scratch + at.redirected, loop.tile_rows * WORD)
             _redirect_tile(loop, at, a_matrix, tile, segment_count, scratch)
-        ahead = (tile + loop.tile_rows * WORD, loop.tile_rows - 1, UNROLL * a_step)
-        if wished < wishes[0]:
-            ahead = (scratch + at.wishes + wished * WORD, wishes[0] - wished - 1, wishes[1])
-            wished += 2 * -(-columns // loop.tile_width)
+        prefetch = (tile + loop.tile_rows * WORD, loop.tile_rows - 1, UNROLL * a_step)
+        if issued < prefetches[0]:
+            prefetch = (
+                scratch + at.prefetches + issued * WORD,
+                prefetches[0] - issued - 1,
+                prefetches[1],
+            )
+            issued += 2 * -(-columns // loop.tile_width)
         height = min(loop.tile_rows, item.rows - row)
         result = (scratch + at.out_rows + row * WORD, offset, height, columns)
-        call(loop.tile, (*rows, *left, *right, *result, *start, *ahead))
+        call(loop.tile, (*rows, *left, *right, *result, *start, *prefetch))
 
 
 @compiled_part
 def _block_of_a(
     loop: Loop, at: Scratch, product: Any, item: Any, a: int, k: int, depth: int, scratch: int
 ) -> tuple[int, int, int]:
-    """Its step along k, the address of its segments, and their count."""
+    """Packs `a` if need be. Returns its step along k, its segments' address and their count."""
     segments = scratch + at.a_segments
     if product.a_order == K_IN_COLUMNS:
         return loop.itemsize, segments, list_segments(product.a, k, depth, loop.itemsize, segments)
@@ -182,14 +186,14 @@ def _block_of_a(
 
 
 @compiled_part
-def _wish_for_next(
+def _list_next_block(
     loop: Loop,
     at: Scratch,
     product: Any,
     item: Any,
     a: int,
     b: int,
-    block: Block,
+    block: BlockBounds,
     scratch: int,
 ) -> tuple[int, int]:
     """List what will be packed after this block. Returns the count, and the step to prefetch by."""
@@ -205,18 +209,20 @@ def _wish_for_next(
     columns = min(loop.column_block, column_end - column)
     step = prefetch_step(depth * (columns + a_columns) * size, slots * rounds)
     # The register tile adds the offset of `a`'s segment to each.
-    wishes = (scratch + at.wishes, rounds * step, table_at(scratch + at.a_segments)[0])
+    prefetches = (scratch + at.prefetches, rounds * step, table_at(scratch + at.a_segments)[0])
     rows, count = (scratch + at.source_rows, loop.pitch), 0
     if a_columns:
         origin = a + item.first_row * size
-        count = wish_for(product.a, origin, k, depth, a_columns * size, rows, wishes, count)
+        count = list_prefetches(
+            product.a, origin, k, depth, a_columns * size, rows, prefetches, count
+        )
     if product.b_order == K_IN_COLUMNS:
-        count = wish_for(
-            product.b, b + k * size, column, columns, depth * size, rows, wishes, count
+        count = list_prefetches(
+            product.b, b + k * size, column, columns, depth * size, rows, prefetches, count
         )
     else:
-        count = wish_for(
-            product.b, b + column * size, k, depth, columns * size, rows, wishes, count
+        count = list_prefetches(
+            product.b, b + column * size, k, depth, columns * size, rows, prefetches, count
         )
     return count, step
 
@@ -235,19 +241,19 @@ def _redirect_tile(
     loop: Loop, at: Scratch, matrix: Any, tile: int, segment_count: int, scratch: int
 ) -> None:
     """Give each segment a table of its own, for a tile that meets padding."""
-    spare, rows = scratch + at.cut_runs, loop.tile_rows
+    spare, rows = scratch + at.partial_runs, loop.tile_rows
     for index in range(segment_count):
         segment = scratch + at.a_segments + index * SEGMENT_BYTES
         table = scratch + at.redirected + index * rows * WORD
         if not redirect_padding(matrix, tile, loop.pitch, rows, segment, table, loop.zeros):
             table_at(table)[0] = 0
         elif matrix.span > 1:
-            spare = copy_cut_runs(matrix, tile, loop.pitch, rows, segment, table, spare)
+            spare = copy_partial_runs(matrix, tile, loop.pitch, rows, segment, table, spare)
 
 
 @compiled_part
 def _block_of_b(
-    loop: Loop, at: Scratch, product: Any, b: int, block: Block, scratch: int
+    loop: Loop, at: Scratch, product: Any, b: int, block: BlockBounds, scratch: int
 ) -> tuple[int, int, int]:
     """The block's address, its step along k, and its step from panel to panel."""
     matrix, packed, (k, depth, column, columns) = product.b, scratch + at.packed_b, block
@@ -270,7 +276,7 @@ def _copy_block(
     at: Scratch,
     matrix: Any,
     origin: int,
-    block: Block,
+    block: BlockBounds,
     target: tuple[int, int, int, int],
     scratch: int,
 ) -> None:
@@ -284,8 +290,8 @@ def _copy_block(
             table = scratch + at.redirected
             redirect_padding(matrix, rows, loop.pitch, depth, segment, table, loop.zeros)
             if matrix.span > 1:
-                copy_cut_runs(
-                    matrix, rows, loop.pitch, depth, segment, table, scratch + at.cut_runs
+                copy_partial_runs(
+                    matrix, rows, loop.pitch, depth, segment, table, scratch + at.partial_runs
                 )
         offset, length = table_at(segment)[0], table_at(segment)[1]
         call(copy, (table, depth, offset, length, packed, row_step, panel_step))

@@ -1,4 +1,4 @@
-"""Planning the main loop: block sizes, scratch memory, and the threads' shares."""
+"""Planning the main loop: block sizes, scratch memory, and the work items."""
 
 from __future__ import annotations
 
@@ -8,8 +8,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rudatune.kernels.cpu.compiler import routine_address
-from rudatune.kernels.cpu.gather import ROW_TABLES, SEGMENT_BYTES
+from rudatune.kernels.cpu.codegen.compiler import routine_address
+from rudatune.kernels.cpu.codegen.simd import WORD
+from rudatune.kernels.cpu.gemm.gather import ROW_TABLES, SEGMENT_BYTES
+from rudatune.kernels.cpu.gemm.main_loop import (
+    K_IN_COLUMNS,
+    K_IN_ROWS,
+    K_IN_ROWS_UNPACKED,
+    Loop,
+    Scratch,
+    run_items,
+)
+from rudatune.kernels.cpu.gemm.matrix import MATRIX, Matrix, plain, record_type
+from rudatune.kernels.cpu.gemm.packing import CopyRows, TransposeRows
+from rudatune.kernels.cpu.gemm.prefetch import MAX_PREFETCHES
+from rudatune.kernels.cpu.gemm.register_tile import UNROLL, ProductTile
 from rudatune.kernels.cpu.host import (
     CACHE_LINE,
     Host,
@@ -18,29 +31,16 @@ from rudatune.kernels.cpu.host import (
     even_block,
     odd_lines,
 )
-from rudatune.kernels.cpu.launch import Launch, PartialSums
-from rudatune.kernels.cpu.lookahead import MOST_WISHES
-from rudatune.kernels.cpu.main_loop import (
-    K_IN_COLUMNS,
-    K_IN_ROWS,
-    K_IN_ROWS_UNPACKED,
-    Loop,
-    Scratch,
-    run_items,
-)
-from rudatune.kernels.cpu.matrix import MATRIX, Matrix, plain, record_type
-from rudatune.kernels.cpu.packing import CopyRows, TransposeRows
-from rudatune.kernels.cpu.register_tile import UNROLL, ProductTile
-from rudatune.kernels.cpu.shares import Extent, Span, split_work
-from rudatune.kernels.cpu.simd import WORD
-from rudatune.kernels.cpu.threads import lay_out, useful_threads
+from rudatune.kernels.cpu.parallel.launch import Launch, PartialSums
+from rudatune.kernels.cpu.parallel.partition import Dimension, Span, split_work
+from rudatune.kernels.cpu.parallel.threads import lay_out, useful_threads
 
 ROWS_PER_ITEM = 1536  # enough to pay for packing b, and few enough to stay in the last cache
 FEW_ROWS = 256
 PACKED_A_BYTES = 1 << 20
 ALL_PACKED_A_BYTES = 16 << 20  # over the threads
-LONGEST_CHAIN = 1024  # blocks added one after another; more would let rounding errors grow
-LONGEST_BLOCK = 4096
+MAX_CHAIN = 1024  # blocks added one after another; more would let rounding errors grow
+MAX_BLOCK = 4096
 
 
 class Product(NamedTuple):
@@ -67,14 +67,16 @@ _ITEM = record_type(
 )
 
 
-class Blocks(NamedTuple):
+class BlockSizes(NamedTuple):
+    """The cache blocking: how much of k, n and m one block covers."""
+
     depth: int
     columns: int
     rows: int
 
 
-def cache_blocks(products: Sequence[Product], tile: ProductTile, host: Host) -> Blocks:
-    """A block of `b` fills half of the L2 cache. Its depth keeps the sums in registers."""
+def cache_blocks(products: Sequence[Product], tile: ProductTile, host: Host) -> BlockSizes:
+    """A block of `b` fills half of the L2 cache. A deep one stores accumulators less often."""
     depth = 512 if products[0].a_order == K_IN_COLUMNS else 256
     elements = host.l2_bytes // 2 // tile.itemsize
     whole_depth = max(product.depth for product in products)
@@ -84,26 +86,26 @@ def cache_blocks(products: Sequence[Product], tile: ProductTile, host: Host) -> 
         elements, depth = elements // 4, min(depth, max(rows, 64))
     column_block = even_block(columns, elements // max(min(depth, whole_depth), 64), tile.width)
     if products[0].a_order == K_IN_COLUMNS:
-        deepest = min(max(elements // column_block, depth), LONGEST_BLOCK)
-        return Blocks(even_block(whole_depth, deepest, UNROLL), column_block, ROWS_PER_ITEM)
+        deepest = min(max(elements // column_block, depth), MAX_BLOCK)
+        return BlockSizes(even_block(whole_depth, deepest, UNROLL), column_block, ROWS_PER_ITEM)
     depth_block = even_block(whole_depth, depth, UNROLL)
     packed_bytes = min(PACKED_A_BYTES, ALL_PACKED_A_BYTES // host.threads)
     rows = min(packed_bytes // (depth_block * tile.itemsize), ROWS_PER_ITEM)
-    return Blocks(depth_block, column_block, rows)
+    return BlockSizes(depth_block, column_block, rows)
 
 
 def plan_products(
     products: Sequence[Product],
     groups: int,
     tile: ProductTile,
-    blocks: Blocks,
+    blocks: BlockSizes,
     host: Host,
     *,
     splits_depth: bool = False,
 ) -> Kernel:
     """A kernel for products that write separate parts of one result.
 
-    If `splits_depth`, threads may take parts of one long sum. That needs a single product with
+    If `splits_depth`, threads may divide a long sum (split-K). That needs a single product with
     no bias, whose result has evenly spaced rows.
     """
     work = sum(
@@ -112,61 +114,66 @@ def plan_products(
     threads, out = useful_threads(host.threads, groups * work), products[0].out
     row_bytes = out.run * tile.itemsize
     out_bytes = groups * out.rows * row_bytes
-    most_parts = PartialSums.most_parts(out_bytes) if splits_depth else 1
-    shares = [_shares(each, groups, tile, blocks, threads, most_parts) for each in products]
-    items, parts = _list_items(shares, out_bytes), len(shares[0][-1])
+    max_parts = PartialSums.max_parts(out_bytes) if splits_depth else 1
+    spans = [_partition(each, groups, tile, blocks, threads, max_parts) for each in products]
+    items, parts = _list_items(spans, out_bytes), len(spans[0][-1])
     if parts > 1:
         dense = plain([(out.rows, row_bytes)], out.run, group_step=out.rows * row_bytes)
         products = [products[0]._replace(out=dense)]
     blocks = blocks._replace(rows=int(items["rows"].max()))
-    products = [each._replace(prefetches_blocks=_waits_on_packing(each)) for each in products]
+    products = [each._replace(prefetches_blocks=_is_packing_bound(each)) for each in products]
     zeros = np.zeros(_longest_padding(products, tile, blocks), np.uint8)
     loop = _describe_loop(products, tile, blocks, zeros.ctypes.data, host)
     needs = (_scratch_sizes(product, loop, blocks) for product in products)
     offsets, size = lay_out(map(max, zip(*needs, strict=True)))
     fixed = (loop, Scratch(*offsets), np.array(products, _PRODUCT))
-    launch = Launch(run_items, fixed, items, size, threads, host, keeps=zeros)
+    launch = Launch(run_items, fixed, items, size, threads, host, keep_alive=zeros)
     if parts == 1:
         return launch
     steps = (out.group_step, out.x.step, tile.itemsize)
     return PartialSums(launch, parts, (groups, out.rows, out.run), steps, tile.itemsize)
 
 
-def _waits_on_packing(product: Product) -> bool:
-    """Whether reading the next block costs more than reading `a`, and is simple to foresee."""
+def _is_packing_bound(product: Product) -> bool:
+    """Whether to prefetch the next block rather than `a`: it costs more, and is easy to list."""
     is_plain = product.a.taps == product.b.taps == 1 and product.b_order != K_IN_ROWS_UNPACKED
     return is_plain and (product.a_order == K_IN_ROWS or product.out.rows <= FEW_ROWS)
 
 
-def _shares(
-    product: Product, groups: int, tile: ProductTile, blocks: Blocks, threads: int, most_parts: int
+def _partition(
+    product: Product,
+    groups: int,
+    tile: ProductTile,
+    blocks: BlockSizes,
+    threads: int,
+    max_parts: int,
 ) -> list[list[Span]]:
     rows, chain = product.out.rows, ceil_div(max(product.depth, 1), blocks.depth)
-    depth_parts = min(ceil_div(chain, LONGEST_CHAIN), most_parts)
-    # A cut costs a second reading of the other operand, or a partial sum.
+    depth_parts = min(ceil_div(chain, MAX_CHAIN), max_parts)
+    # Each split costs one more read of the other operand, or a partial sum.
     return split_work(
         threads,
-        Extent(groups, 1, cost=0),
-        Extent(rows, tile.rows, cost=8, parts=ceil_div(rows, blocks.rows)),
-        Extent(product.out.run, tile.width, cost=8),
-        Extent(product.depth, UNROLL, cost=32, parts=depth_parts, most_parts=most_parts),
+        Dimension(groups, 1, cost=0),
+        Dimension(rows, tile.rows, cost=8, parts=ceil_div(rows, blocks.rows)),
+        Dimension(product.out.run, tile.width, cost=8),
+        Dimension(product.depth, UNROLL, cost=32, parts=depth_parts, max_parts=max_parts),
     )
 
 
-def _list_items(shares: list[list[list[Span]]], part_bytes: int) -> Any:
+def _list_items(spans: list[list[list[Span]]], part_bytes: int) -> Any:
     items = []
-    for product, (groups, rows, columns, depths) in enumerate(shares):
+    for product, (groups, rows, columns, depths) in enumerate(spans):
         choices = itertools.product(groups, enumerate(rows), columns, enumerate(depths))
-        for group, (turn, row), column, (part, k) in choices:
+        for group, (position, row), column, (part, k) in choices:
             item = (product, part * part_bytes, *group, *row, *column, *k)
-            items.append((turn / len(rows), item))
-    # Products whose rows interleave in memory take turns, so that they meet in the cache.
+            items.append((position / len(rows), item))
+    # Products whose rows interleave in memory alternate, so that they share cache lines.
     items.sort(key=lambda pair: pair[0])
     return np.array([item for _, item in items], _ITEM)
 
 
 def _describe_loop(
-    products: Sequence[Product], tile: ProductTile, blocks: Blocks, zeros: int, host: Host
+    products: Sequence[Product], tile: ProductTile, blocks: BlockSizes, zeros: int, host: Host
 ) -> Loop:
     vectors = {"itemsize": tile.itemsize, "lanes": tile.lanes}
     b_orders = {product.b_order for product in products}
@@ -202,20 +209,20 @@ def _describe_loop(
     )
 
 
-def _longest_padding(products: Sequence[Product], tile: ProductTile, blocks: Blocks) -> int:
+def _longest_padding(products: Sequence[Product], tile: ProductTile, blocks: BlockSizes) -> int:
     if not any(product.a.padded or product.b.padded for product in products):
         return 0
     return max(blocks.depth, blocks.columns) * tile.itemsize + CACHE_LINE
 
 
-def _scratch_sizes(product: Product, loop: Loop, blocks: Blocks) -> Scratch:
+def _scratch_sizes(product: Product, loop: Loop, blocks: BlockSizes) -> Scratch:
     a, b = product.a, product.b
     a_segments = ceil_div(blocks.depth, a.run) + 1
     b_segments = ceil_div(blocks.columns, max(b.run, 1)) + 1
     panels = ceil_div(blocks.columns, loop.tile_width)
     packs_b = product.b_order != K_IN_ROWS_UNPACKED
     packs_a = product.a_order == K_IN_ROWS
-    cut_runs = max(
+    partial_runs = max(
         loop.tile_rows * a_segments * a.run * (a.span > 1), blocks.depth * b.run * (b.span > 1)
     )
     return Scratch(
@@ -227,6 +234,6 @@ def _scratch_sizes(product: Product, loop: Loop, blocks: Blocks) -> Scratch:
         a_segments=a_segments * SEGMENT_BYTES,
         source_segments=max(b_segments, 2) * SEGMENT_BYTES,
         redirected=max(a_segments * loop.tile_rows * WORD, loop.pitch),
-        cut_runs=cut_runs * loop.itemsize,
-        wishes=(MOST_WISHES + 1) * WORD,
+        partial_runs=partial_runs * loop.itemsize,
+        prefetches=(MAX_PREFETCHES + 1) * WORD,
     )

@@ -35,6 +35,8 @@ class Axis(NamedTuple):
 
 
 class Matrix(NamedTuple):
+    """An index map: the address of each row, and of each tap relative to its row."""
+
     offset: int  # in bytes, of the first tap of the first row
     group_step: int  # in bytes, to the matrix of the next group or of the next in a batch
     run: int  # elements in a tap

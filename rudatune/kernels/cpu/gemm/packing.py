@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import attrs
 
-from rudatune.kernels.cpu.simd import Code, Vector
+from rudatune.kernels.cpu.codegen.simd import Code, Vector
 
 _SHUFFLE_BYTES = 16  # wider vectors shuffle cheaply only within pieces of this size
 

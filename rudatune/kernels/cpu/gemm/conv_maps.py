@@ -10,14 +10,14 @@ import math
 from typing import NamedTuple
 
 from rudatune.errors import Unsupported
-from rudatune.kernels.cpu.main_loop import K_IN_COLUMNS, K_IN_ROWS
-from rudatune.kernels.cpu.matrix import Axis, Matrix, gathered, plain
-from rudatune.kernels.cpu.product import Product
+from rudatune.kernels.cpu.gemm.main_loop import K_IN_COLUMNS, K_IN_ROWS
+from rudatune.kernels.cpu.gemm.matrix import Axis, Matrix, gathered, plain
+from rudatune.kernels.cpu.gemm.product import Product
 from rudatune.kernels.tasks import ITEMSIZE, ConvProblem, ConvTask, Layout
 
 MAX_PHASES = 1024
 FEW_CHANNELS = 32  # below this, one tap is too short a loop
-LONGEST_MERGED_RUN = 256
+MAX_MERGED_RUN = 256
 
 
 def forward_product(task: ConvTask) -> Product:
@@ -147,7 +147,7 @@ def _over_taps(
     """If it `merges`, a row of taps whose few channels adjoin becomes one longer run."""
     x, span = axes[-1], 1
     adjoin = x.tap_shift == 1 and x.tap_step == channels * itemsize
-    if merges and adjoin and channels < FEW_CHANNELS and x.taps * channels <= LONGEST_MERGED_RUN:
+    if merges and adjoin and channels < FEW_CHANNELS and x.taps * channels <= MAX_MERGED_RUN:
         axes, span = [*axes[:-1], x._replace(taps=1)], x.taps
     return gathered(
         Axis(layout.shape[0], layout.strides[0]),

@@ -1,7 +1,7 @@
 """The matrices of a Winograd algorithm along one axis, derived exactly.
 
 A tile is `result @ ((filter @ taps)[filter_of] * (data @ window))`. A strided convolution
-falls into strands of stride 1, each with an algorithm of its own; here they are stacked.
+splits into polyphase components of stride 1, whose matrices are stacked here.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from rudatune.errors import Unsupported
-from rudatune.kernels.cpu.conv_maps import Phase
+from rudatune.kernels.cpu.gemm.conv_maps import Phase
 
 Rows = tuple[tuple[float, ...], ...]
 
@@ -25,10 +25,12 @@ _POINTS: dict[int, list[float]] = {
     5: [0.625, -0.625, 1.5, -1.5],
     6: [0, 0.625, -0.625, 1.5, -1.5],
 }
-MOST_PRODUCTS = 9  # per axis; the transforms grow with its square
+MAX_PRODUCTS = 9  # per axis; the transforms grow with its square
 
 
-class Algorithm(NamedTuple):
+class AxisMatrices(NamedTuple):
+    """The data, filter and result transforms along one axis."""
+
     data: Rows  # [product][position in the window]
     filter: Rows  # [distinct filter value][tap]
     result: Rows  # [position in the tile][product]
@@ -37,8 +39,8 @@ class Algorithm(NamedTuple):
     window_step: int  # from tile to tile
 
 
-class _Strand(NamedTuple):
-    """`results[i] = sum(window[sources[i + t]] * filter[taps[t]])`"""
+class _Component(NamedTuple):
+    """One polyphase component: `results[i] = sum(window[sources[i + t]] * filter[taps[t]])`"""
 
     sources: Sequence[int]
     taps: Sequence[int]
@@ -46,19 +48,19 @@ class _Strand(NamedTuple):
 
 
 @functools.lru_cache(maxsize=64)
-def forward_algorithm(tile: int, kernel: int, stride: int, padding: int) -> Algorithm:
-    strands = []
+def forward_matrices(tile: int, kernel: int, stride: int, padding: int) -> AxisMatrices:
+    components = []
     for first in range(min(stride, kernel)):
         taps = range(first, kernel, stride)
         sources = [first - padding + stride * index for index in range(tile + len(taps) - 1)]
-        strands.append(_Strand(sources, taps, range(tile)))
-    return _stack(strands, kernel, tile, window_step=tile * stride)
+        components.append(_Component(sources, taps, range(tile)))
+    return _stack(components, kernel, tile, window_step=tile * stride)
 
 
 @functools.lru_cache(maxsize=64)
-def dgrad_algorithm(tile: int, kernel: int, stride: int, phases: tuple[Phase, ...]) -> Algorithm:
-    strands = [
-        _Strand(
+def dgrad_matrices(tile: int, kernel: int, stride: int, phases: tuple[Phase, ...]) -> AxisMatrices:
+    components = [
+        _Component(
             sources=range(phase.first_source, phase.first_source + tile + len(phase.taps) - 1),
             taps=phase.taps,
             results=range(phase.start, tile * stride, stride),
@@ -66,28 +68,28 @@ def dgrad_algorithm(tile: int, kernel: int, stride: int, phases: tuple[Phase, ..
         for phase in phases
         if phase.taps
     ]
-    if not strands:
+    if not components:
         raise Unsupported("no tap reaches the input")
-    return _stack(strands, kernel, tile * stride, window_step=tile)
+    return _stack(components, kernel, tile * stride, window_step=tile)
 
 
 def transposed(rows: Rows) -> Rows:
     return tuple(zip(*rows, strict=True))
 
 
-def _stack(strands: list[_Strand], kernel: int, tile: int, window_step: int) -> Algorithm:
-    if (products := sum(len(strand.sources) for strand in strands)) > MOST_PRODUCTS:
-        raise Unsupported(f"a tile needs {products} products on one axis, over {MOST_PRODUCTS}")
-    start = min(min(strand.sources) for strand in strands)
-    window = range(start, max(max(strand.sources) for strand in strands) + 1)
+def _stack(components: list[_Component], kernel: int, tile: int, window_step: int) -> AxisMatrices:
+    if (products := sum(len(component.sources) for component in components)) > MAX_PRODUCTS:
+        raise Unsupported(f"a tile needs {products} products on one axis, over {MAX_PRODUCTS}")
+    start = min(min(component.sources) for component in components)
+    window = range(start, max(max(component.sources) for component in components) + 1)
     data, filters, results = [], [], []
-    for strand in strands:
-        for by_source, by_tap, by_result in _products(len(strand.results), len(strand.taps)):
-            data.append(_spread(by_source, strand.sources, window))
-            filters.append(_spread(by_tap, strand.taps, range(kernel)))
-            results.append(_spread(by_result, strand.results, range(tile)))
+    for component in components:
+        for by_source, by_tap, by_result in _products(len(component.results), len(component.taps)):
+            data.append(_spread(by_source, component.sources, window))
+            filters.append(_spread(by_tap, component.taps, range(kernel)))
+            results.append(_spread(by_result, component.results, range(tile)))
     distinct = tuple(dict.fromkeys(filters))
-    return Algorithm(
+    return AxisMatrices(
         data=tuple(data),
         filter=distinct,
         result=transposed(tuple(results)),

@@ -8,18 +8,19 @@ from typing import Any
 import attrs
 import numpy as np
 
-from rudatune.kernels.cpu.compiler import compiled_loop
+from rudatune.kernels.cpu.codegen.compiler import compiled_loop
 from rudatune.kernels.cpu.host import Host, Kernel
-from rudatune.kernels.cpu.threads import run_together, scratch_address
-from rudatune.kernels.cpu.views import float_type, view_at
+from rudatune.kernels.cpu.parallel.threads import run_in_parallel, scratch_address
+from rudatune.kernels.cpu.views import float_type
+from rudatune.raw_memory import view_at
 
 PARTIAL_SUMS_BYTES = 16 << 20
 
 
 class Launch:
-    """Calls `loop(*fixed, items, tickets, a, b, bias, out, scratch)` on each thread.
+    """Calls `loop(*fixed, items, counter, a, b, bias, out, scratch)` on each thread.
 
-    `keeps` holds whatever `fixed` has the addresses of.
+    `keep_alive` holds the arrays whose addresses are in `fixed`.
     """
 
     def __init__(
@@ -31,28 +32,28 @@ class Launch:
         threads: int,
         host: Host,
         *,
-        keeps: object = None,
+        keep_alive: object = None,
     ) -> None:
-        self._fixed, self._keeps = (*fixed, items), keeps
+        self._fixed, self._keep_alive = (*fixed, items), keep_alive
         self._scratch_bytes, self._threads = scratch_bytes, min(threads, len(items))
         example = (*self._fixed, np.zeros(1, np.int64), 0, 0, 0, 0, 0)
         self._loop = compiled_loop(loop, example, host.folder)
 
     def __call__(self, a: int, b: int, bias: int, out: int) -> None:
-        tickets, size, threads = np.zeros(1, np.int64), self._scratch_bytes, self._threads
+        counter, size, threads = np.zeros(1, np.int64), self._scratch_bytes, self._threads
         if threads == 1:
-            self._loop(*self._fixed, tickets, a, b, bias, out, scratch_address(size, 1))
+            self._loop(*self._fixed, counter, a, b, bias, out, scratch_address(size, 1))
             return
 
         def work() -> None:
-            self._loop(*self._fixed, tickets, a, b, bias, out, scratch_address(size, threads))
+            self._loop(*self._fixed, counter, a, b, bias, out, scratch_address(size, threads))
 
-        run_together(work, threads)
+        run_in_parallel(work, threads)
 
 
 @attrs.frozen
 class PartialSums:
-    """Has `kernel` write `parts` dense results end to end, then adds them in a fixed order."""
+    """Split-K: `kernel` writes `parts` dense results end to end, and they are added in order."""
 
     kernel: Kernel
     parts: int
@@ -61,7 +62,7 @@ class PartialSums:
     itemsize: int
 
     @staticmethod
-    def most_parts(result_bytes: int) -> int:
+    def max_parts(result_bytes: int) -> int:
         return max(PARTIAL_SUMS_BYTES // result_bytes, 1)
 
     def __call__(self, a: int, b: int, bias: int, out: int) -> None:

@@ -17,22 +17,23 @@ import numpy as np
 
 from rudatune.errors import Unsupported
 from rudatune.kernels.cpu.blas import blas_threads
-from rudatune.kernels.cpu.compiler import compiled_loop, routine_address
-from rudatune.kernels.cpu.conv_maps import patches, pixels
-from rudatune.kernels.cpu.gather import ROW_TABLES, SEGMENT_BYTES, list_rows, list_segments
+from rudatune.kernels.cpu.codegen.compiler import compiled_loop, routine_address
+from rudatune.kernels.cpu.codegen.intrinsics import call, table_at
+from rudatune.kernels.cpu.codegen.simd import WORD, Code
+from rudatune.kernels.cpu.gemm.conv_maps import patches, pixels
+from rudatune.kernels.cpu.gemm.gather import ROW_TABLES, SEGMENT_BYTES, list_rows, list_segments
+from rudatune.kernels.cpu.gemm.implicit_gemm import product_tile, register_tiles
+from rudatune.kernels.cpu.gemm.main_loop import K_IN_COLUMNS, K_IN_ROWS
+from rudatune.kernels.cpu.gemm.matrix import MATRIX, plain
+from rudatune.kernels.cpu.gemm.product import Product, cache_blocks, plan_products
 from rudatune.kernels.cpu.host import Host, Kernel, ceil_div, even_block, odd_lines
-from rudatune.kernels.cpu.implicit_gemm import product_tile, register_tiles
-from rudatune.kernels.cpu.intrinsics import call, table_at
-from rudatune.kernels.cpu.main_loop import K_IN_COLUMNS, K_IN_ROWS
-from rudatune.kernels.cpu.matrix import MATRIX, plain
-from rudatune.kernels.cpu.product import Product, cache_blocks, plan_products
-from rudatune.kernels.cpu.simd import WORD, Code
-from rudatune.kernels.cpu.threads import run_together, scratch_address, useful_threads
-from rudatune.kernels.cpu.views import aligned_empty, float_type, view_at, view_of
+from rudatune.kernels.cpu.parallel.threads import run_in_parallel, scratch_address, useful_threads
+from rudatune.kernels.cpu.views import aligned_empty, float_type, view_of
 from rudatune.kernels.tasks import ITEMSIZE, ConvTask
+from rudatune.raw_memory import view_at
 
 PATCH_BYTES = 512 << 10
-FEWEST_ROWS = 192  # a GEMM with fewer would spend its time packing the weights
+MIN_ROWS = 192  # a GEMM with fewer would spend its time packing the weights
 WORKSPACE_BYTES = 40 << 20
 
 Multiply = Callable[[int, int, int, int], None]  # rows, then the addresses of a, b and the result
@@ -61,6 +62,8 @@ class AddRuns:
 
 
 class _Scatter(NamedTuple):
+    """The parameters of `_add_patches`. `add_runs` is the address of that routine."""
+
     add_runs: int
     itemsize: int
     columns: int
@@ -76,8 +79,8 @@ def plan_col2im(task: ConvTask, host: Host, *, uses_blas: bool) -> Kernel:
         raise Unsupported("out_grad's pixels are not evenly spaced")
     image_rows, row_bytes = math.prod(problem.out_spatial), target.columns * itemsize
     # Patches overlap within an image, so one thread takes all of an image.
-    images = min(max(max(PATCH_BYTES // row_bytes, FEWEST_ROWS) // image_rows, 1), problem.batch)
-    block = even_block(images * image_rows, max(PATCH_BYTES // row_bytes, FEWEST_ROWS), 1)
+    images = min(max(max(PATCH_BYTES // row_bytes, MIN_ROWS) // image_rows, 1), problem.batch)
+    block = even_block(images * image_rows, max(PATCH_BYTES // row_bytes, MIN_ROWS), 1)
     if block * row_bytes > WORKSPACE_BYTES:
         raise Unsupported(f"its patches would take {block * row_bytes >> 20} MB")
     work = problem.multiply_adds * itemsize // host.vector_bytes
@@ -95,7 +98,7 @@ def plan_col2im(task: ConvTask, host: Host, *, uses_blas: bool) -> Kernel:
     add_patches = compiled_loop(_add_patches, (*fixed, 0, 0, 0, 0, 0), host.folder)
     table_bytes = (ROW_TABLES + 3) * pitch + target.taps * SEGMENT_BYTES
 
-    def work_through(starts: Iterator[int], a: int, b: int, out: int) -> None:
+    def process_images(starts: Iterator[int], a: int, b: int, out: int) -> None:
         buffer = aligned_empty((block, target.columns), float_type(itemsize))
         patches_at, result = buffer.ctypes.data, view_of(out, task.out, task.dtype)
         for start in starts:
@@ -116,7 +119,7 @@ def plan_col2im(task: ConvTask, host: Host, *, uses_blas: bool) -> Kernel:
     def run(a: int, b: int, bias: int, out: int) -> None:
         starts = iter(range(0, problem.batch, images))
         with blas_threads(1 if threads > 1 else host.threads) if uses_blas else nullcontext():
-            run_together(lambda: work_through(starts, a, b, out), threads)
+            run_in_parallel(lambda: process_images(starts, a, b, out), threads)
 
     return run
 
@@ -162,7 +165,7 @@ def _add_patches(
         table_at(tables + 2 * pitch),
         table_at(tables + 3 * pitch),
     )
-    # Neighbours overlap, and a load that overlaps a recent store stalls. So go by strides.
+    # Adjacent patches overlap, which would stall store forwarding, so they are visited apart.
     apart = min(matrix.span, count)
     for tap in range(list_segments(matrix, 0, scatter.columns, size, segments)):
         segment, found = table_at(segments + tap * SEGMENT_BYTES), 0

@@ -8,10 +8,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from rudatune.kernels.cpu.compiler import compiled_part
-from rudatune.kernels.cpu.intrinsics import table_at, words_at
-from rudatune.kernels.cpu.register_tile import SEGMENT_WORDS
-from rudatune.kernels.cpu.simd import WORD
+from rudatune.kernels.cpu.codegen.compiler import compiled_part
+from rudatune.kernels.cpu.codegen.intrinsics import table_at, words_at
+from rudatune.kernels.cpu.codegen.simd import WORD
+from rudatune.kernels.cpu.gemm.register_tile import SEGMENT_WORDS
 
 ROW_TABLES = 5
 SEGMENT_BYTES = SEGMENT_WORDS * WORD
@@ -56,7 +56,7 @@ def _meets_padding(axis: Any, position: int, span: int) -> bool:
 
 @compiled_part
 def repeat_last_row(rows: int, count: int, extra: int, tables: int, pitch: int) -> None:
-    """So that a ragged tile can run as a whole one."""
+    """Pads the tables with their last row, so that a partial tile can run as a whole one."""
     for index in range(tables):
         table = table_at(rows + index * pitch)
         for row in range(count, count + extra):
@@ -103,7 +103,7 @@ def redirect_padding(
 ) -> int:
     """Copy the rows' addresses to `target`, such that in this segment padding reads `zeros`.
 
-    Returns how many rows have something real there.
+    Returns how many rows are not padding there.
     """
     addresses, redirected, segment = table_at(rows), table_at(target), table_at(segment_at)
     zs, ys, xs = table_at(rows + pitch), table_at(rows + 2 * pitch), table_at(rows + 3 * pitch)
@@ -113,21 +113,21 @@ def redirect_padding(
         matrix.y.limit + y_low,
         matrix.x.limit - segment[4],
     )
-    nothing, real = zeros - segment[0], 0
+    zero_row, inside = zeros - segment[0], 0
     for row in range(count):
         z, y, x = zs[row], ys[row], xs[row]
-        is_real = (z_low <= z) & (z < z_end) & (y_low <= y) & (y < y_end)
-        is_real &= (x_low <= x) & (x < x_end)
-        redirected[row] = addresses[row] if is_real else nothing
-        real += is_real
-    return real
+        is_inside = (z_low <= z) & (z < z_end) & (y_low <= y) & (y < y_end)
+        is_inside &= (x_low <= x) & (x < x_end)
+        redirected[row] = addresses[row] if is_inside else zero_row
+        inside += is_inside
+    return inside
 
 
 @compiled_part
-def copy_cut_runs(
+def copy_partial_runs(
     matrix: Any, rows: int, pitch: int, count: int, segment_at: int, target: int, spare: int
 ) -> int:
-    """After `redirect_padding`: a run that spans pixels may be real only in part.
+    """After `redirect_padding`: a run that spans pixels may be partly padding.
 
     Each such run is copied to `spare`, with its zeros. Returns the next free address there.
     """

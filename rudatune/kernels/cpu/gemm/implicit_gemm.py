@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import itertools
 
-from rudatune.kernels.cpu.conv_maps import (
+from rudatune.kernels.cpu.gemm.conv_maps import (
     dgrad_product,
     forward_product,
     phases_by_axis,
     wgrad_product,
 )
+from rudatune.kernels.cpu.gemm.product import cache_blocks, plan_products
+from rudatune.kernels.cpu.gemm.register_tile import ProductTile
 from rudatune.kernels.cpu.host import Host, Kernel
-from rudatune.kernels.cpu.product import cache_blocks, plan_products
-from rudatune.kernels.cpu.register_tile import ProductTile
 from rudatune.kernels.tasks import ITEMSIZE, ConvTask
 
 

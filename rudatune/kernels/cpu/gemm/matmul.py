@@ -12,24 +12,16 @@ import numpy as np
 
 from rudatune.errors import Unsupported
 from rudatune.kernels.cpu.blas import blas_matmul
-from rudatune.kernels.cpu.host import Host, Kernel, even_block, round_up
-from rudatune.kernels.cpu.implicit_gemm import product_tile, swapped
-from rudatune.kernels.cpu.main_loop import K_IN_COLUMNS, K_IN_ROWS, K_IN_ROWS_UNPACKED
-from rudatune.kernels.cpu.matrix import Matrix, plain
-from rudatune.kernels.cpu.product import Blocks, Product, cache_blocks, plan_products
-from rudatune.kernels.cpu.staging import (
-    CHUNK_BYTES,
-    check_workspace,
-    compute_type,
-    dense,
-    is_readable,
-)
+from rudatune.kernels.cpu.gemm.implicit_gemm import product_tile, swapped
+from rudatune.kernels.cpu.gemm.main_loop import K_IN_COLUMNS, K_IN_ROWS, K_IN_ROWS_UNPACKED
+from rudatune.kernels.cpu.gemm.matrix import Matrix, plain
+from rudatune.kernels.cpu.gemm.product import BlockSizes, Product, cache_blocks, plan_products
+from rudatune.kernels.cpu.host import Host, Kernel, Planner, even_block, round_up
+from rudatune.kernels.cpu.staging import CHUNK_BYTES, check_workspace, compute_type, is_readable
 from rudatune.kernels.cpu.views import boxes, float_type, store_rounded, view_of, widened
-from rudatune.kernels.tasks import ITEMSIZE, Layout, MatmulTask
+from rudatune.kernels.tasks import ITEMSIZE, Layout, MatmulTask, dense
 
-Plan = Callable[[MatmulTask, Host], Kernel]
-
-MOST_STREAMED_ROWS = 8
+MAX_STREAMED_ROWS = 8
 STREAMED_SUM_BYTES = 128 << 10
 
 
@@ -55,18 +47,18 @@ def plan_gemm(task: MatmulTask, host: Host, *, rows: int, vectors: int) -> Kerne
 
 
 def plan_streamed(task: MatmulTask, host: Host, *, rows: int, depth: int, prefetch: bool) -> Kernel:
-    """For few rows: `b` is read once where it lies, `depth` rows at a time, into cached sums.
+    """For few rows: `b` is read once, in place, `depth` rows at a time, into cached sums.
 
     The processor's own prefetcher follows long rows best; short ones need `prefetch`.
     """
     tile = product_tile(ITEMSIZE[task.dtype], host, rows, min(12 // rows, 8))
     tile = attrs.evolve(tile, streams_b=prefetch)
-    if task.m > MOST_STREAMED_ROWS:
-        raise Unsupported(f"it is for up to {MOST_STREAMED_ROWS} rows, not {task.m}")
+    if task.m > MAX_STREAMED_ROWS:
+        raise Unsupported(f"it is for up to {MAX_STREAMED_ROWS} rows, not {task.m}")
     if not is_readable(task.b, task.dtype) or task.n % tile.lanes:
         raise Unsupported(f"b's rows must be contiguous, in whole vectors of {tile.lanes}")
     columns = even_block(task.n, STREAMED_SUM_BYTES // (task.m * tile.itemsize), tile.width)
-    blocks = Blocks(depth, min(columns, 4096), round_up(task.m, tile.rows))
+    blocks = BlockSizes(depth, min(columns, 4096), round_up(task.m, tile.rows))
 
     def plan(product: Product, groups: int) -> Kernel:
         products = [product._replace(b_order=K_IN_ROWS_UNPACKED)]
@@ -75,10 +67,12 @@ def plan_streamed(task: MatmulTask, host: Host, *, rows: int, depth: int, prefet
     return _over_batch(task, plan)
 
 
-def plan_staged_matmul(plan: Plan, task: MatmulTask, host: Host, *, swaps: bool = False) -> Kernel:
+def plan_staged_matmul(
+    plan: Planner, task: MatmulTask, host: Host, *, swaps: bool = False
+) -> Kernel:
     """`plan`'s kernel for any layouts and dtype. If it `swaps`, it computes `(b.T @ a.T).T`."""
     if swaps:
-        a, b, out = (_transposed(layout) for layout in (task.b, task.a, task.out))
+        a, b, out = (layout.transposed() for layout in (task.b, task.a, task.out))
         mirrored = attrs.evolve(task, m=task.n, n=task.m, a=a, b=b, out=out)
         return swapped(plan_staged_matmul(plan, mirrored, host))
     copies = [
@@ -91,14 +85,14 @@ def plan_staged_matmul(plan: Plan, task: MatmulTask, host: Host, *, swaps: bool 
     return _staged(plan, task, host, copies) if any(copies) else plan(task, host)
 
 
-def _staged(plan: Plan, task: MatmulTask, host: Host, copies: list[bool]) -> Kernel:
+def _staged(plan: Planner, task: MatmulTask, host: Host, copies: list[bool]) -> Kernel:
     """Works through boxes of the result, each with all of its `k`."""
     dtype = compute_type(task.dtype)
     itemsize, layouts = ITEMSIZE[dtype], (task.a, task.b, task.out)
-    most = CHUNK_BYTES // itemsize
-    side = max(most // task.k, 64) if copies[0] or copies[1] else math.inf
-    columns = even_block(task.n, int(min(side, most // min(task.m, 1024))), 16)
-    rows = even_block(task.m, int(min(side, most // columns)), 1)
+    limit = CHUNK_BYTES // itemsize
+    side = max(limit // task.k, 64) if copies[0] or copies[1] else math.inf
+    columns = even_block(task.n, int(min(side, limit // min(task.m, 1024))), 16)
+    rows = even_block(task.m, int(min(side, limit // columns)), 1)
     rows, columns = min(rows, task.m), min(columns, task.n)
     sizes = rows * task.k, task.k * columns, rows * columns
     elements = sum(itertools.compress(sizes, copies))
@@ -114,7 +108,7 @@ def _staged(plan: Plan, task: MatmulTask, host: Host, copies: list[bool]) -> Ker
         return plan(attrs.evolve(task, batch=batch, m=m, n=n, dtype=dtype, a=a, b=b, out=out), host)
 
     def cuts() -> tuple[list[tuple[slice, ...]], ...]:
-        limits = (task.batch, most // elements), ((task.m,), rows), ((task.n,), columns)
+        limits = (task.batch, limit // elements), ((task.m,), rows), ((task.n,), columns)
         return tuple(list(boxes(*limit)) for limit in limits)
 
     # A refusal must come before anything is written.
@@ -176,8 +170,3 @@ def _matrix(layout: Layout, by_rows: bool, group_step: int) -> Matrix:
     outer, inner = (-2, -1) if by_rows else (-1, -2)
     grid = [(layout.shape[outer], layout.strides[outer])]
     return plain(grid, layout.shape[inner], group_step=group_step)
-
-
-def _transposed(layout: Layout) -> Layout:
-    shape, strides = ((*axes[:-2], axes[-1], axes[-2]) for axes in layout[:2])
-    return Layout(shape, strides, layout.pointer_align)

@@ -42,7 +42,7 @@ def call(typing_context: Any, routine: Any, arguments: Any) -> Any:
 
 
 @intrinsic
-def take_ticket(typing_context: Any, counter: Any) -> Any:
+def fetch_and_increment(typing_context: Any, counter: Any) -> Any:
     """The next number from `counter[0]`. No two threads get the same one."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:

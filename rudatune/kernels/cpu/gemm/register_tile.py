@@ -1,4 +1,4 @@
-"""The innermost loop: a few rows of the result, summed in vector registers."""
+"""The innermost loop: the GEMM microkernel, with a few rows of accumulators in vector registers."""
 
 from __future__ import annotations
 
@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 import attrs
 
+from rudatune.kernels.cpu.codegen.simd import WORD, Code, Int, Variable
 from rudatune.kernels.cpu.host import CACHE_LINE
-from rudatune.kernels.cpu.simd import WORD, Code, Int, Variable
 
 SEGMENT_WORDS = 6  # an entry of `segments`: its offset, its length, and four that gather.py uses
 UNROLL = 4
 
-Sums = list[list[Variable]]  # [row][vector]
+Accumulators = list[list[Variable]]  # [row][vector]
 
 
 class TileArguments(NamedTuple):
@@ -36,9 +36,9 @@ class TileArguments(NamedTuple):
     columns: Int
     bias: Int  # or 0
     accumulate: Int
-    ahead: Int  # a table of addresses to prefetch from, plus a segment's offset: two per panel
-    last_ahead: Int  # the index of its last entry
-    ahead_step: Int  # how far they move in each `UNROLL` steps
+    prefetch: Int  # a table of addresses to prefetch from, plus a segment's offset: two per panel
+    prefetch_last: Int  # the index of its last entry
+    prefetch_step: Int  # how far they move in each `UNROLL` steps
 
 
 @attrs.frozen(kw_only=True)
@@ -86,10 +86,11 @@ class ProductTile:
         last: Int | None,
     ) -> None:
         column = panel * (self.width * self.itemsize)
-        sums = _start_sums(code, given, column, rows, vectors, last)
+        accumulators = _init_accumulators(code, given, column, rows, vectors, last)
         b_start = code.variable(given.b + panel * given.b_panel_step)
-        ahead = [
-            code.entry(given.ahead, (panel * 2 + each).at_most(given.last_ahead)) for each in (0, 1)
+        prefetch = [
+            code.entry(given.prefetch, (panel * 2 + each).at_most(given.prefetch_last))
+            for each in (0, 1)
         ]
         with code.loop(0, given.segment_count) as segment:
             offset = code.entry(given.segments, segment * SEGMENT_WORDS)
@@ -104,9 +105,9 @@ class ProductTile:
                         for line in range(0, vectors * code.vector_bytes, CACHE_LINE):
                             code.prefetch(b.get() + length * given.b_step, line, level=2)
                     factors = [code.load(b.get(), code.vector_bytes * j) for j in range(vectors)]
-                    for a_row, row_sums in zip(a_rows, sums, strict=True):
+                    for a_row, by_vector in zip(a_rows, accumulators, strict=True):
                         element = code.broadcast(a_row, along.get())
-                        for factor, total in zip(factors, row_sums, strict=True):
+                        for factor, total in zip(factors, by_vector, strict=True):
                             total.set(code.multiply_add(element, factor, total.get()))
                     along.set(code.opaque(along.get() + given.a_step))
                     b.set(code.opaque(b.get() + given.b_step))
@@ -114,57 +115,57 @@ class ProductTile:
                 # Beside more rows than six, these would not fit in x86's registers.
                 cursors = [
                     code.variable(each + offset)
-                    for each in ahead
+                    for each in prefetch
                     if rows <= 6 and not self.streams_b
                 ]
                 with code.loop(0, length // UNROLL):
                     for cursor in cursors:
                         code.prefetch(cursor.get(), level=2)
-                        cursor.set(code.opaque(cursor.get() + given.ahead_step))
+                        cursor.set(code.opaque(cursor.get() + given.prefetch_step))
                     for _ in range(UNROLL):
                         step()
                 with code.loop(length // UNROLL * UNROLL, length):
                     step()
             b_start.set(b_start.get() + length * given.b_step)
         if last is None:
-            _store_sums(code, given, column, sums, None)
+            _store_accumulators(code, given, column, accumulators, None)
             return
         with code.when(last < self.lanes):
-            _store_sums(code, given, column, sums, last)
+            _store_accumulators(code, given, column, accumulators, last)
         with code.when(last > self.lanes - 1):  # on some processors a masked store is very slow
-            _store_sums(code, given, column, sums, None)
+            _store_accumulators(code, given, column, accumulators, None)
 
 
 def _lanes_of(vectors: int, last: Int | None) -> list[Int | None]:
     return [*[None] * (vectors - 1), last]
 
 
-def _start_sums(
+def _init_accumulators(
     code: Code, given: TileArguments, column: Int, rows: int, vectors: int, last: Int | None
-) -> Sums:
+) -> Accumulators:
     for row in range(rows):
         out = code.entry(given.out_rows, row) + given.out_offset + column
         for line in range(0, vectors * code.vector_bytes, CACHE_LINE):
             code.prefetch(out, line)
-    sums = [[code.variable(code.constant(0)) for _ in range(vectors)] for _ in range(rows)]
+    accumulators = [[code.variable(code.constant(0)) for _ in range(vectors)] for _ in range(rows)]
     with code.when(given.bias.is_set()):
         for j, lanes in enumerate(_lanes_of(vectors, last)):
             bias = code.load_first(lanes, given.bias + column, j * code.vector_bytes)
-            for row_sums in sums:
-                row_sums[j].set(bias)
-    return sums
+            for by_vector in accumulators:
+                by_vector[j].set(bias)
+    return accumulators
 
 
-def _store_sums(
-    code: Code, given: TileArguments, column: Int, sums: Sums, last: Int | None
+def _store_accumulators(
+    code: Code, given: TileArguments, column: Int, accumulators: Accumulators, last: Int | None
 ) -> None:
     # Reading the table afresh frees the registers that held it during the loop.
     table, offset = code.opaque(given.out_rows), given.out_offset + column
     places = [
         (total, lanes, code.entry(table + row * WORD, 0), offset + j * code.vector_bytes)
-        for row, row_sums in enumerate(sums)
+        for row, by_vector in enumerate(accumulators)
         for j, (total, lanes) in enumerate(
-            zip(row_sums, _lanes_of(len(row_sums), last), strict=True)
+            zip(by_vector, _lanes_of(len(by_vector), last), strict=True)
         )
     ]
     # Adding last keeps a long sum's error small. All loads come first, since rows may repeat.

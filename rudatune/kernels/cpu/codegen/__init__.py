@@ -1,0 +1,1 @@
+"""Generating machine code: a small SIMD language, Numba intrinsics, and the compiler."""

@@ -1,0 +1,1 @@
+"""One blocked GEMM loop, and the convolutions and matrix products that are mapped onto it."""

@@ -1,0 +1,1 @@
+"""Dividing a kernel into work items, and running them on several threads."""
