@@ -59,6 +59,30 @@ def warned(caplog):
     ]
 
 
+@pytest.fixture
+def working_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path.copy())  # --sets adds to it
+
+
+@pytest.fixture
+def cli(capsys, working_folder):
+    """Runs the command in this process."""
+
+    from rudatune.cli import main
+    from tests.cli.running import Ran
+
+    def run(*words):
+        capsys.readouterr()
+        try:
+            status = main(list(map(str, words)))
+        except SystemExit as stop:
+            status = stop.code
+        return Ran(status, *capsys.readouterr())
+
+    return run
+
+
 class Scripts:
     """Runs source text as a script, in a process of its own."""
 

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import argparse
-import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from rudatune.cli.problems.spelling import dtype_named, operations_named
-from rudatune.settings import SettingsArguments, validate
+from rudatune.offline.jobs import Job
+from rudatune.offline.problems.spelling import dtype_named, operations_named
+from rudatune.offline.selection import select_jobs
+from rudatune.results import query
+from rudatune.settings import SettingsArguments, resolve, validate
+from rudatune.store.record import Record
 
 
 def add_json_option(parser: argparse.ArgumentParser) -> None:
@@ -18,6 +22,15 @@ def add_store_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("where decisions are kept")
     group.add_argument("--cache-dir", metavar="FOLDER", help="default: RUDATUNE_CACHE_DIR")
     group.add_argument("--store", metavar="URL", help="redis://... (default: RUDATUNE_STORE)")
+
+
+def add_decision_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("which decisions (default: all)")
+    group.add_argument("--tuner", action="append", metavar="NAME", help="as in rudatune.ops")
+    group.add_argument("--tuner-version", metavar="VERSION")
+    group.add_argument("--set", "--op", dest="set_name", metavar="NAME", help="as in dgrad")
+    group.add_argument("--hardware", metavar="TEXT", help="a part of the hardware's description")
+    add_store_options(parser)
 
 
 def add_problem_options(parser: argparse.ArgumentParser) -> None:
@@ -31,7 +44,7 @@ def add_problem_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--op",
         "--pass",
-        type=_operations,
+        type=_argument_type(operations_named),
         action="extend",
         help="forward, dgrad, wgrad or matmul; several with commas (default: all)",
     )
@@ -40,7 +53,7 @@ def add_problem_options(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument(
         "--dtype",
-        type=_dtype,
+        type=_argument_type(dtype_named),
         help="float32, float16, bfloat16 or float64 (default: the file's, else float32)",
     )
     group.add_argument(
@@ -57,7 +70,7 @@ def add_problem_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--max-multiply-adds",
         "--max-macs",
-        type=_amount,
+        type=_argument_type(_amount),
         metavar="N",
         help="leave out larger problems, as in 2e9",
     )
@@ -98,6 +111,21 @@ def settings_of(args: argparse.Namespace) -> dict[str, Any]:
     return validate({name: value for name, value in given.items() if value is not None})
 
 
+def jobs_of(args: argparse.Namespace) -> list[Job]:
+    """Those that the options of `add_problem_options` select."""
+    names = "device", "dtype", "batch", "tf32", "only", "max_multiply_adds", "sets"
+    return select_jobs(args.sources, operations=args.op, **{n: getattr(args, n) for n in names})
+
+
+def filter_of(args: argparse.Namespace) -> query.Filter:
+    return query.Filter(args.tuner, args.tuner_version, args.set_name, args.hardware)
+
+
+def records_of(args: argparse.Namespace, files: Sequence[str] = ()) -> list[Record]:
+    """Those of `files`, or else of the store, that the options of `add_decision_options` select."""
+    return filter_of(args).apply(query.read_records(files, resolve(call=settings_of(args))))
+
+
 def positive(text: str) -> int:
     if not (text.isascii() and text.isdigit() and len(text) < 19 and int(text) >= 1):
         raise argparse.ArgumentTypeError(f"expected a whole number, 1 or more, not {text!r}")
@@ -105,24 +133,18 @@ def positive(text: str) -> int:
 
 
 def _amount(text: str) -> float:
-    try:
-        amount = float(text)
-    except ValueError:
-        amount = math.nan
-    if not amount > 0:
-        raise argparse.ArgumentTypeError(f"expected a number above 0, not {text!r}")
+    if not (amount := float(text)) > 0:
+        raise ValueError(f"expected a number above 0, not {text!r}")
     return amount
 
 
-def _operations(text: str) -> list[str]:
-    try:
-        return list(operations_named(text))
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
+def _argument_type(parse: Callable[[str], object]) -> Callable[[str], object]:
+    """Makes argparse show the message of a `ValueError` from `parse`."""
 
+    def checked(text: str) -> object:
+        try:
+            return parse(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
 
-def _dtype(text: str) -> str:
-    try:
-        return dtype_named(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
+    return checked

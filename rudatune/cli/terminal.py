@@ -23,14 +23,14 @@ def say(text: str = "") -> None:
     print(printable(text))
 
 
-def note(message: str) -> None:
+def _note(message: str) -> None:
     """One line on the standard error."""
     line = " ".join(part.strip() for part in message[:_LONGEST_MESSAGE].splitlines())
     print(printable(f"rudatune: {_CREDENTIALS.sub('***', line)}"), file=sys.stderr)
 
 
 def complain(message: str) -> None:
-    note(f"error: {message}")
+    _note(f"error: {message}")
 
 
 def print_json(document: object) -> None:
@@ -85,7 +85,7 @@ def progress(verb: str, total: int) -> Iterator[Callable[[str], None]]:
 
 class _WarningPrinter(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        note(f"warning: {record.getMessage()}")
+        _note(f"warning: {record.getMessage()}")
 
 
 @contextlib.contextmanager

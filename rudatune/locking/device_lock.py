@@ -54,12 +54,12 @@ class Turn:
     def beat(self) -> None:
         self.calls += 1
         for turn in list(_holders.get(self._unit, [])):
-            turn._lease.beat()
+            turn._lease.heartbeat()
 
     def pulse(self) -> object:
         """For one who waits: changes while the holder gets on."""
         holders = list(_holders.get(self._unit, []))
-        return [(id(turn), turn.calls) for turn in holders], self._lease.pulse()
+        return [(id(turn), turn.calls) for turn in holders], self._lease.progress()
 
     @contextlib.contextmanager
     def calling(self, patience: float) -> Iterator[None]:

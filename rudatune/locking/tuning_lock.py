@@ -86,7 +86,7 @@ class Claim:
 
     def beat(self) -> None:
         self.turn.beat()
-        self._lease.beat()
+        self._lease.heartbeat()
 
     def release(self) -> None:
         self._lease.release()
@@ -97,7 +97,7 @@ class Claim:
     def _pulse(self) -> object:
         if (holder := _claims.get(self._name)) is not None:
             return id(holder), holder.turn.calls
-        return self.turn.pulse() if self._waits_for_device else self._lease.pulse()
+        return self.turn.pulse() if self._waits_for_device else self._lease.progress()
 
 
 def _forget_after_fork() -> None:

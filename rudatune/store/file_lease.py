@@ -8,16 +8,16 @@ import time
 from pathlib import Path
 from typing import Any
 
-BEAT_SECONDS = 1.0
+HEARTBEAT_SECONDS = 1.0
 
 
 class FileLease:
-    """A `passing` lease takes its file along when it ends, so that keys leave none behind."""
+    """A `transient` lease deletes its file on release, so that keys leave no files behind."""
 
-    def __init__(self, path: Path, *, passing: bool = False) -> None:
-        self._path, self._is_passing = path, passing
+    def __init__(self, path: Path, *, transient: bool = False) -> None:
+        self._path, self._is_transient = path, transient
         self._lock: Any = None
-        self._last_beat = 0.0
+        self._last_heartbeat = 0.0
         self._process = os.getpid()
 
     def acquire(self) -> bool:
@@ -32,16 +32,16 @@ class FileLease:
         except (OSError, NotImplementedError):
             return True  # nothing can be shared here; saving will say so
         self._lock = lock
-        self.beat()
+        self.heartbeat()
         return True
 
-    def beat(self) -> None:
-        if self._lock is not None and time.monotonic() - self._last_beat >= BEAT_SECONDS:
-            self._last_beat = time.monotonic()
+    def heartbeat(self) -> None:
+        if self._lock is not None and time.monotonic() - self._last_heartbeat >= HEARTBEAT_SECONDS:
+            self._last_heartbeat = time.monotonic()
             with contextlib.suppress(OSError):
                 os.utime(self._path)
 
-    def pulse(self) -> object:
+    def progress(self) -> object:
         try:
             return self._path.stat().st_mtime_ns
         except OSError:
@@ -51,7 +51,7 @@ class FileLease:
         # A forked child shares the lock, and must not free it under its parent.
         if self._lock is not None and self._process == os.getpid():
             with contextlib.suppress(OSError):
-                if self._is_passing:
+                if self._is_transient:
                     self._path.unlink()
             with contextlib.suppress(OSError):
                 self._lock.release()

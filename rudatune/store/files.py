@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-import logging
 import platform
 import re
 import stat
@@ -12,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rudatune.atomic_file import write_atomically
-from rudatune.decision import printable
+from rudatune.log import WarnOnce
 from rudatune.store.file_lease import FileLease
 from rudatune.store.protocol import Lease
 from rudatune.store.record import (
@@ -25,13 +24,13 @@ from rudatune.store.record import (
     loads,
 )
 
-log = logging.getLogger("rudatune")
-
 
 class FileStore:
+    """A `Store` in `folder`. Each write replaces a whole file, so readers need no lock."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._warned: set[str] = set()
+        self._warn = WarnOnce()
 
     def load(self, address: Address) -> Record | None:
         return self._load(self.path_of(address))
@@ -71,7 +70,7 @@ class FileStore:
                     yield record
 
     def key_lease(self, address: Address) -> Lease:
-        return FileLease(self.folder / "locks" / f"{address.digest}.lock", passing=True)
+        return FileLease(self.folder / "locks" / f"{address.digest}.lock", transient=True)
 
     def device_lease(self, unit: str) -> Lease:
         return FileLease(self.folder / "locks" / f"{_safe_name(f'{unit}@{platform.node()}')}.lock")
@@ -97,11 +96,6 @@ class FileStore:
         else:
             return record
         return None
-
-    def _warn(self, trouble: str, message: str) -> None:
-        if trouble not in self._warned:
-            self._warned.add(trouble)
-            log.warning("%s", printable(message))
 
 
 def _read(path: Path) -> bytes:

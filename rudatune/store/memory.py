@@ -14,10 +14,10 @@ class FreeLease:
     def acquire(self) -> bool:
         return True
 
-    def beat(self) -> None:
+    def heartbeat(self) -> None:
         pass
 
-    def pulse(self) -> object:
+    def progress(self) -> object:
         return None
 
     def release(self) -> None:
@@ -25,6 +25,8 @@ class FreeLease:
 
 
 class MemoryStore:
+    """A `Store` in a dictionary."""
+
     def __init__(self) -> None:
         self._records: dict[Address, Record] = {}
 

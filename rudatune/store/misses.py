@@ -23,6 +23,8 @@ _WRITTEN_OPENING = f'{{"format": {FORMAT}, "tuner"'.encode()
 
 @attrs.frozen(kw_only=True)
 class Miss:
+    """A call that found no result, with enough about its inputs to make up similar ones."""
+
     tuner: str
     version: str
     set_name: str
@@ -69,16 +71,13 @@ def miss_in(line: bytes) -> Miss:
         key = canonical_json(document["key"])
     except (KeyError, ValueError, RecursionError):
         raise Damaged("'key' is missing or is no key") from None
+    texts = "tuner", "version", "device", "key_text", "builder"
     return Miss(
-        tuner=field_of(document, "tuner", str),
-        version=field_of(document, "version", str),
+        **{name: field_of(document, name, str) for name in texts},
         set_name=field_of(document, "set", str),
-        device=field_of(document, "device", str),
         threads=None if document.get("threads") is None else field_of(document, "threads", int),
         key=key,
-        key_text=field_of(document, "key_text", str),
         candidates=tuple(map(str, field_of(document, "candidates", list))),
-        builder=field_of(document, "builder", str),
         builder_args=field_of(document, "builder_args", list),
         inputs=field_of(document, "inputs", list),
     )
@@ -96,7 +95,7 @@ def is_cut_short(last_line: bytes) -> bool:
 
 
 class MissFile:
-    """Processes take turns by a lock, and each reads only what was added since its last turn."""
+    """Appends under a file lock, and first reads only what was added since its last append."""
 
     def __init__(self, path: Path) -> None:
         self._path = path

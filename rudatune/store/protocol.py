@@ -9,22 +9,22 @@ from rudatune.store.record import Address, Record
 
 
 class Lease(Protocol):
-    """The sole right to something among processes. It ends with its holder."""
+    """A lock among processes, which is freed when its holder dies."""
 
     def acquire(self) -> bool:
         """Take it if it is free, without waiting. Where it cannot be enforced, it is granted."""
 
-    def beat(self) -> None:
-        """Show those who wait that the holder is getting on. Cheap to call often."""
+    def heartbeat(self) -> None:
+        """Show waiters that the holder is making progress. Cheap to call often."""
 
-    def pulse(self) -> object:
-        """For those who wait: a value that changes when the holder beats."""
+    def progress(self) -> object:
+        """For a waiter: a value that changes with each `heartbeat` of the holder."""
 
     def release(self) -> None: ...
 
 
 class Store(Protocol):
-    """A store never raises for its own troubles: it warns once, and acts as if it were empty."""
+    """Keeps records by address. If it fails, it warns once and acts as if it were empty."""
 
     def load(self, address: Address) -> Record | None: ...
 
@@ -37,7 +37,7 @@ class Store(Protocol):
         """Every readable record, or those of one tuner, in no set order."""
 
     def key_lease(self, address: Address) -> Lease:
-        """The right to tune one key."""
+        """The lock to tune one key."""
 
     def device_lease(self, unit: str) -> Lease:
-        """The right to time calls on one device of this machine."""
+        """The lock to time calls on one device of this machine."""

@@ -12,7 +12,7 @@ from rudatune.store.redis_server import Server, Unavailable
 LIFE_SECONDS = 10.0
 RENEWALS_PER_LIFE = 5
 
-# The value is the holder's token and then a count of its beats, for those who wait to watch.
+# The value is the holder's token and then a count of its heartbeats, for those who wait to watch.
 _TAKE_OR_RENEW = """
 local holder = redis.call('GET', KEYS[1])
 if holder and string.sub(holder, 1, #ARGV[1]) ~= ARGV[1] then return 0 end
@@ -32,7 +32,7 @@ class RedisLease:
         self._server, self._name, self._local = server, name, local
         self._token = os.urandom(16).hex()
         self._process = os.getpid()
-        self._beats = 0
+        self._heartbeats = 0
         self._renewer: tuple[threading.Thread, threading.Event] | None = None
 
     def acquire(self) -> bool:
@@ -52,15 +52,15 @@ class RedisLease:
             thread.start()
         return is_taken
 
-    def beat(self) -> None:
-        self._beats += 1
-        self._local.beat()
+    def heartbeat(self) -> None:
+        self._heartbeats += 1
+        self._local.heartbeat()
 
-    def pulse(self) -> object:
+    def progress(self) -> object:
         try:
-            return self._server.send("GET", self._name), self._local.pulse()
+            return self._server.send("GET", self._name), self._local.progress()
         except Unavailable:
-            return self._local.pulse()
+            return self._local.progress()
 
     def release(self) -> None:
         # A forked child must not free what its parent holds.
@@ -73,7 +73,7 @@ class RedisLease:
         self._local.release()
 
     def _take_or_renew(self) -> bool:
-        arguments = self._token, f":{self._beats}", round(1000 * LIFE_SECONDS)
+        arguments = self._token, f":{self._heartbeats}", round(1000 * LIFE_SECONDS)
         return bool(self._server.send("EVAL", _TAKE_OR_RENEW, 1, self._name, *arguments))
 
     def _renew(self, stop: threading.Event) -> None:

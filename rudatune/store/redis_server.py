@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import logging
 import math
 import os
 import time
@@ -11,11 +10,10 @@ from typing import Any
 from urllib.parse import parse_qs, unquote, urlsplit
 
 from rudatune.decision import printable
-
-log = logging.getLogger("rudatune")
+from rudatune.log import log
 
 TIMEOUT_SECONDS = 2.0
-RETRY_SECONDS = 30.0  # a server that failed is left in peace this long
+RETRY_SECONDS = 30.0  # a server that failed is not tried again for this long
 
 
 class Unavailable(Exception):
@@ -23,6 +21,8 @@ class Unavailable(Exception):
 
 
 class Server:
+    """Sends commands. The first failure is logged, and kept in `trouble`."""
+
     def __init__(self, url: str) -> None:
         self._client: Any = None
         self._retry_at = -math.inf

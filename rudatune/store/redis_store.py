@@ -1,30 +1,27 @@
 """Decisions shared through Redis or Valkey, with a copy of each in the local store.
 
-The server's word stands. The copies answer while it is away, and refill it if it comes back empty.
+The server's record wins. The copies answer while it is down, and refill it if it restarts empty.
 """
 
 from __future__ import annotations
 
 import contextlib
 import hashlib
-import logging
 from collections.abc import Iterator
 
-from rudatune.decision import printable
+from rudatune.log import WarnOnce
 from rudatune.store.protocol import Lease, Store
 from rudatune.store.record import Address, Damaged, LaterFormat, Record, dumps, loads
 from rudatune.store.redis_lease import RedisLease
 from rudatune.store.redis_server import Server, Unavailable
-
-log = logging.getLogger("rudatune")
 
 _CLEARED = b"cleared"  # stands in for a removed decision, so that no machine's copy restores it
 _SCAN_BATCH = 1000
 
 # A copy fills a gap on the server, unless a tuning that is under way is about to.
 _OFFER = """
-local standing = redis.call('GET', KEYS[1])
-if standing or redis.call('EXISTS', KEYS[2]) == 1 then return standing end
+local stored = redis.call('GET', KEYS[1])
+if stored or redis.call('EXISTS', KEYS[2]) == 1 then return stored end
 redis.call('SET', KEYS[1], ARGV[1])
 return ARGV[1]
 """
@@ -33,7 +30,7 @@ return ARGV[1]
 class RedisStore:
     def __init__(self, server: Server, local: Store) -> None:
         self.server, self._local = server, local
-        self._has_warned = False
+        self._warn = WarnOnce()
 
     def load(self, address: Address) -> Record | None:
         copy, name = self._local.load(address), _decision_name(address)
@@ -104,9 +101,7 @@ class RedisStore:
             if _decision_name(record.address) != name:
                 raise Damaged("it holds another key's decision")
         except (Damaged, LaterFormat) as error:
-            if not self._has_warned:
-                self._has_warned = True
-                log.warning("%s", printable(f"ignoring {name} on {self.server.name}: {error}"))
+            self._warn("damage", f"ignoring {name} on {self.server.name}: {error}")
             return None
         return record
 

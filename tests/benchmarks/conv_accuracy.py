@@ -11,7 +11,7 @@ from pathlib import Path
 import attrs
 import numpy as np
 
-from rudatune.cli.problems.files import read_file
+from rudatune.offline.problem_file import read_file
 from rudatune.testing import each_candidate
 from tests.answers import convolve, operand_shapes, random
 from tests.ops.passes import BOUNDS, PASSES, fenced, run_pass

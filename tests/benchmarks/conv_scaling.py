@@ -14,7 +14,7 @@ import attrs
 import numpy as np
 
 import rudatune
-from rudatune.cli.problems.networks import resnet50
+from rudatune.offline.problems.networks import resnet50
 from rudatune.testing import each_candidate
 from tests.answers import operand_shapes
 from tests.ops.passes import PASSES, run_pass

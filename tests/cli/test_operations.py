@@ -10,8 +10,8 @@ from threadpoolctl import threadpool_info
 
 import rudatune
 from rudatune import ops
-from rudatune.cli.bench import sides
-from rudatune.cli.bench.timing import time_in_turns
+from rudatune.offline.bench import sides
+from rudatune.offline.bench.timing import time_in_turns
 from rudatune.testing import FakeDevice
 from tests.cli.running import FIXTURES
 
@@ -98,7 +98,7 @@ def test_every_pass_agrees_with_torch_and_is_summed_up(cli, monkeypatch):
         threads_while_timed.update(pool["num_threads"] for pool in threadpool_info())
         return time_in_turns(*arguments)
 
-    monkeypatch.setattr("rudatune.cli.bench.comparison.time_in_turns", watched)
+    monkeypatch.setattr("rudatune.offline.bench.comparison.time_in_turns", watched)
     command = "bench", written("convs.csv", CONVS), "--against", "torch", "--rounds", 1
     result = cli(*command, "--json", *QUICK).json
     assert threads_while_timed == {result["threads"]} == {1}
@@ -123,7 +123,7 @@ def test_results_that_differ_get_no_ratio(cli, monkeypatch):
     def off_by_a_little(work):
         return sides.Side(lambda: 1.01 * np.matmul(*work.inputs[:2]))
 
-    monkeypatch.setattr("rudatune.cli.bench.comparison.numpy_side", off_by_a_little)
+    monkeypatch.setattr("rudatune.offline.bench.comparison.numpy_side", off_by_a_little)
     ran = cli("bench", written("gemms.csv", GEMMS), "--against", "numpy", *QUICK)
     assert ran.status == 1 and "the results differ" in ran.err and "geometric" not in ran.out
 

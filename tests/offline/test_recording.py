@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from rudatune import LocalTuner, NotTuned, Tunable, TunableSet, configure
-from rudatune.cli.recorded.inputs import make_inputs
 from rudatune.offline.recording.input_description import describe_inputs
+from rudatune.offline.replay.inputs import make_inputs
 from rudatune.ops import ConvOptions
 from rudatune.testing import FakeDevice
 from tests.cli.running import finish, start

@@ -14,20 +14,17 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import statistics
 import sys
 from typing import Any
 
-from threadpoolctl import threadpool_limits
-
-from rudatune import DeviceLost, configure
+from rudatune import configure
 from rudatune.cli import options
-from rudatune.cli.bench.comparison import LIBRARIES, OWN_CANDIDATES, check_peer, compare
-from rudatune.cli.problems.jobs import Job
-from rudatune.cli.problems.selection import check_devices, check_sets, select_jobs
-from rudatune.cli.terminal import complain, counted, print_json, print_table, progress, say
-from rudatune.cli.tuning import describe, settings_for
+from rudatune.cli.job_rows import job_cells, report_failures
+from rudatune.cli.terminal import counted, print_json, print_table, progress, say
 from rudatune.decision import format_seconds
+from rudatune.offline.bench import comparison
+from rudatune.offline.jobs import Job
+from rudatune.offline.selection import check_jobs
 from rudatune.settings import resolve
 
 _SPELLINGS = {"pytorch": "torch", "np": "numpy", "fallback": "reference", "off": "untuned"}
@@ -37,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--against",
         type=lambda text: _SPELLINGS.get(text.lower(), text.lower()),
-        choices=LIBRARIES + OWN_CANDIDATES,
+        choices=comparison.LIBRARIES + comparison.OWN_CANDIDATES,
         help="numpy is for GEMMs; untuned is the heuristic's choice; reference is the fallback",
     )
     parser.add_argument(
@@ -52,56 +49,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     with configure(**options.settings_of(args), mode="tune", record=None):
         threads = resolve().thread_count
-        jobs = select_jobs(args)
-        check_sets(jobs)
-        check_devices(jobs)
+        jobs = options.jobs_of(args)
+        check_jobs(jobs)
         for job in jobs:
-            check_peer(job, args.against)
+            comparison.check_peer(job, args.against)
         rows = []
         with contextlib.redirect_stdout(sys.stderr), progress("timing", len(jobs)) as advance:
             for job in jobs:
-                rows.append(job.fields() | _measure(job, args))
+                rows.append(comparison.compare(job, args.against, args.rounds))
                 advance(f"{job.name} {job.operation}")
-    summary = _summary(rows)
+    summary = comparison.summarize(rows)
     if args.json:
         print_json({"against": args.against, "threads": threads, "results": rows, **summary})
     else:
         _print_results(jobs, rows, summary, args.against)
-    failed = [row for row in rows if "error" in row]
-    for row in failed:
-        complain(f"{row['name']} ({row['op']}): {row['error']}")
-    return int(bool(failed))
-
-
-def _measure(job: Job, args: argparse.Namespace) -> dict[str, Any]:
-    try:
-        with settings_for(job), threadpool_limits(resolve().thread_count, user_api="blas"):
-            return compare(job, args.against, args.rounds)
-    except DeviceLost:
-        raise
-    except Exception as error:
-        return {"error": describe(error)}
-
-
-def _summary(rows: list[dict[str, Any]]) -> dict[str, Any]:
-    timed = [row for row in rows if row.get("ratio")]
-    if not timed:
-        return {}
-    by_operation = {
-        operation: _spread([row for row in timed if row["op"] == operation])
-        for operation in dict.fromkeys(row["op"] for row in timed)
-    }
-    return {**_spread(timed), "by_op": by_operation}
-
-
-def _spread(rows: list[dict[str, Any]]) -> dict[str, Any]:
-    worst = min(rows, key=lambda row: row["ratio"])
-    return {
-        "problems": len(rows),
-        "geometric_mean": statistics.geometric_mean(row["ratio"] for row in rows),
-        "minimum": worst["ratio"],
-        "worst": worst["name"],
-    }
+    return report_failures(rows)
 
 
 def _print_results(
@@ -129,14 +91,7 @@ def _print_results(
 
 
 def _cells(job: Job, row: dict[str, Any]) -> tuple[str, ...]:
-    return (
-        job.name,
-        job.operation,
-        job.summary(),
-        row["winner"],
-        format_seconds(row["seconds"]) if "seconds" in row else "-",
-        f"{row['gflops']:.1f}" if row.get("gflops") else "-",
-        format_seconds(row["peer_seconds"]) if "peer" in row else "-",
-        row.get("peer", "-"),
-        f"{row['ratio']:.2f}" if "peer" in row else "-",
-    )
+    if "peer" not in row:
+        return *job_cells(job, row), "-", "-", "-"
+    peer_time = format_seconds(row["peer_seconds"])
+    return *job_cells(job, row), peer_time, row["peer"], f"{row['ratio']:.2f}"

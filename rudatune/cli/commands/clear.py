@@ -10,8 +10,10 @@ from __future__ import annotations
 
 import argparse
 
-from rudatune.cli import options, stored
+from rudatune.cli import options
 from rudatune.cli.terminal import complain, counted, say
+from rudatune.results import query
+from rudatune.settings import resolve
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,26 +23,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     which.add_argument("--all", action="store_true", help="the same as naming nothing")
     parser.add_argument("--dry-run", action="store_true", help="count them, and remove nothing")
-    stored.add_filters(parser)
-    options.add_store_options(parser)
+    options.add_decision_options(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    with stored.opened_store(args) as store:
-        records = stored.filtered(store.records(), args)
-        if args.names:
-            known = {name for r in records for name in (r.address.tuner, stored.id_of(r))}
-            if unknown := [name for name in args.names if name not in known]:
-                complain(f"{unknown[0]} is no stored tuner or id; nothing was removed")
-                return 1
-            records = [r for r in records if {r.address.tuner, stored.id_of(r)} & {*args.names}]
-        if args.dry_run:
-            say(f"Would remove {counted(len(records), 'decision')}.")
-            return 0
-        for record in records:
-            store.remove(record.address)
-        left = sum(store.load(record.address) is not None for record in records)
-    say(f"Removed {counted(len(records) - left, 'decision')}.")
-    if left:
+    records = options.records_of(args)
+    known = {name for r in records for name in (r.address.tuner, query.id_of(r.address))}
+    if unknown := [name for name in args.names if name not in known]:
+        complain(f"{unknown[0]} is no stored tuner or id; nothing was removed")
+        return 1
+    if args.names:
+        records = [r for r in records if {r.address.tuner, query.id_of(r.address)} & {*args.names}]
+    if args.dry_run:
+        say(f"Would remove {counted(len(records), 'decision')}.")
+        return 0
+    with query.opened_store(resolve(call=options.settings_of(args))) as store:
+        removed = query.remove(store, records)
+    say(f"Removed {counted(removed, 'decision')}.")
+    if left := len(records) - removed:
         complain(f"{counted(left, 'decision')} could not be removed")
     return int(bool(left))

@@ -11,8 +11,9 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from rudatune.cli import options, stored
+from rudatune.cli import options
 from rudatune.cli.terminal import complain, counted, say
+from rudatune.results import query
 from rudatune.store.export import export_text, write_export
 
 
@@ -20,14 +21,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     target = parser.add_mutually_exclusive_group()
     target.add_argument("file", nargs="?", metavar="FILE", help="default: the standard output")
     target.add_argument("--output", "--out", "-o", metavar="FILE", help="the same as FILE")
-    stored.add_filters(parser)
-    options.add_store_options(parser)
+    options.add_decision_options(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    records = [record for record in stored.stored_records(args) if record.winner is not None]
+    records = [record for record in options.records_of(args) if record.winner is not None]
     if not records:
-        reason = "no decision matches" if stored.is_filtered(args) else "no decisions are stored"
+        is_filtered = options.filter_of(args) != query.Filter()
+        reason = "no decision matches" if is_filtered else "no decisions are stored"
         complain(f"{reason}, so nothing was written")
         return 1
     if (path := args.file or args.output) in (None, "-"):

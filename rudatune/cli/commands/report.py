@@ -13,7 +13,7 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from rudatune.cli import options, stored
+from rudatune.cli import options
 from rudatune.cli.report.page import page
 from rudatune.cli.terminal import counted, say
 from rudatune.store.output_file import write_output
@@ -37,8 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="an exported file to read in place of the store",
     )
-    stored.add_filters(parser)
-    options.add_store_options(parser)
+    options.add_decision_options(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -46,10 +45,7 @@ def run(args: argparse.Namespace) -> int:
     outputs = [path for path in [*args.paths, args.output] if path and path not in files]
     if len(outputs) > 1:
         raise ValueError(f"the report is one page, but {' and '.join(outputs)} are named")
-    if files:
-        records = stored.filtered((r for f in files for r in stored.exported_records(f)), args)
-    else:
-        records = stored.stored_records(args)
+    records = options.records_of(args, files)
     if (path := outputs[0] if outputs else DEFAULT_PATH) == "-":
         print(page(records), end="")
     else:

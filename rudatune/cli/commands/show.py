@@ -10,15 +10,14 @@ examples:
 from __future__ import annotations
 
 import argparse
-from pathlib import Path
+from os.path import isfile  # unlike Path.is_file, it takes a word too long for a name
 
-from rudatune.cli import options, stored
+from rudatune.cli import options
 from rudatune.cli.key_columns import in_key_order, key_columns
 from rudatune.cli.terminal import complain, counted, print_json, print_table, say
 from rudatune.decision import explain, format_seconds
+from rudatune.results import query
 from rudatune.store.record import Record, to_json
-
-_SHORTEST_ID = 4
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,24 +31,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--explain", "--trials", "-v", action="store_true", help="explain each decision found"
     )
     options.add_json_option(parser)
-    stored.add_filters(parser)
-    options.add_store_options(parser)
+    options.add_decision_options(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    files = [word for word in args.words if word.lower().endswith(".json") or _is_file(word)]
+    files = [word for word in args.words if word.lower().endswith(".json") or isfile(word)]  # noqa: PTH113
     words = [word for word in args.words if word not in files]
-    if files:
-        records = stored.filtered((r for f in files for r in stored.exported_records(f)), args)
-    else:
-        records = stored.stored_records(args)
+    records = options.records_of(args, files)
     for word in words:
-        records = _matching(records, word)
-    if not records and (words or stored.is_filtered(args)):
+        records = query.search(records, word)
+    if not records and (words or options.filter_of(args) != query.Filter()):
         complain(f"no decision matches {' '.join(words) or 'these options'}")
         return 1
     if args.json:
-        listed = [{"id": stored.id_of(r), "winner": r.winner, **to_json(r)} for r in records]
+        listed = [{"id": query.id_of(r.address), "winner": r.winner, **to_json(r)} for r in records]
         print_json({"decisions": listed})
     elif not records:
         say("No decisions are stored.")
@@ -61,38 +56,17 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _is_file(word: str) -> bool:
-    try:
-        return Path(word).is_file()
-    except OSError:  # too long for a name
-        return False
-
-
-def _matching(records: list[Record], word: str) -> list[Record]:
-    def texts(record: Record) -> list[str]:
-        return [stored.title_of(record.address), record.key_text, record.winner or ""]
-
-    by_id = [r for r in records if len(word) >= _SHORTEST_ID and r.address.digest.startswith(word)]
-    if by_id and (len(word) >= stored.ID_LENGTH or not word.isdigit()):
-        return by_id
-    return (
-        [r for r in records if word in (r.address.tuner, r.address.set_name, r.key_text)]
-        or [r for r in records if any(word.lower() in text.lower() for text in texts(r))]
-        or by_id
-    )
-
-
 def _list(records: list[Record]) -> None:
-    for group, members in stored.by_group(records).items():
+    for group, members in query.by_group(records).items():
         members = in_key_order(members)
         headings, keys = key_columns(members)
         rows = []
         for record, key in zip(members, keys, strict=True):
-            seconds, gain = stored.seconds_of(record, record.winner), stored.gain_of(record)
+            seconds, gain = query.seconds_of(record, record.winner), query.gain_of(record)
             time = "-" if seconds is None else format_seconds(seconds)
             result = record.winner or "-", time, f"{gain:.1f}x" if gain else "-"
-            rows.append((stored.id_of(record), *key, *result, stored.state_of(record)))
-        say(stored.title_of(group))
+            rows.append((query.id_of(record.address), *key, *result, query.state_of(record)))
+        say(query.title_of(group))
         header = ("id", *headings, "winner", "time", "gain", "")
         print_table(header, rows, "<" * len(headings) + "<<>><")
         say()
@@ -100,9 +74,9 @@ def _list(records: list[Record]) -> None:
 
 
 def _explain(record: Record) -> None:
-    state = stored.state_of(record)
-    say(stored.title_of(record.address))
-    say(f"id:        {stored.id_of(record)}")
+    state = query.state_of(record)
+    say(query.title_of(record.address))
+    say(f"id:        {query.id_of(record.address)}")
     say(f"key:       {record.key_text}")
     say(f"winner:    {record.winner or 'none'}{f' ({state})' if state else ''}")
     say(f"reference: {record.reference or 'none'}")

@@ -13,18 +13,21 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import functools
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from rudatune import configure
 from rudatune.cli import options
-from rudatune.cli.problems.jobs import Job
-from rudatune.cli.problems.selection import check_devices, check_sets, select_jobs
-from rudatune.cli.terminal import complain, counted, print_json, print_table, progress, say
-from rudatune.cli.tuning import Outcome, tune_all
+from rudatune.cli.job_rows import job_cells, report_failures
+from rudatune.cli.terminal import counted, print_json, print_table, progress, say
 from rudatune.decision import format_seconds
+from rudatune.offline.fleet.ray_tuning import tune_on_ray
+from rudatune.offline.jobs import Job
+from rudatune.offline.selection import check_jobs
+from rudatune.offline.tuning import result_row, tune_all
 from rudatune.settings import resolve
 
 
@@ -51,62 +54,31 @@ def run(args: argparse.Namespace) -> int:
     # The mode is the deployment's. Here the store is always read, and no miss is recorded.
     with configure(**options.settings_of(args), mode="tune", record=None):
         resolve()  # a bad variable is one error, not one per job
-        jobs = select_jobs(args)
+        jobs = options.jobs_of(args)
         if args.dry_run:
             _print_jobs(jobs, as_json=args.json)
             return 0
+        check_jobs(jobs, devices=not args.ray)
+        tune = functools.partial(tune_on_ray, args.ray) if args.ray else tune_all
+        results = tune(jobs, force=args.force, widen=args.max_trials is not None)
         ended = []
-        outcomes = _outcomes(jobs, args)
-        # What an author's candidates print must not get into the results.
+        # What a user's candidates print must not get into the results.
         with contextlib.redirect_stdout(sys.stderr), progress("tuning", len(jobs)) as advance:
-            for position, outcome in outcomes:
-                ended.append((position, outcome))
+            for position, result in results:
+                ended.append((position, result))
                 advance(f"{jobs[position].name} {jobs[position].operation}")
     ended.sort(key=lambda pair: pair[0])
-    rows = [_row(jobs[position], outcome) for position, outcome in ended]
+    rows = [result_row(jobs[position], result) for position, result in ended]
     totals = {
-        "tunings": sum(outcome.was_tuned for _, outcome in ended),
-        "failures": sum(bool(outcome.error) for _, outcome in ended),
+        "tunings": sum(result.was_tuned for _, result in ended),
+        "failures": sum(bool(result.error) for _, result in ended),
         "seconds": time.perf_counter() - started,
     }
     if args.json:
         print_json({"results": rows, **totals})
     else:
         _print_results([jobs[position] for position, _ in ended], rows, totals)
-    for row in rows:
-        if "error" in row:
-            complain(f"{row['name']} ({row['op']}): {row['error']}")
-    return int(bool(totals["failures"]))
-
-
-def _outcomes(jobs: Sequence[Job], args: argparse.Namespace) -> Iterator[tuple[int, Outcome]]:
-    how = {"force": args.force, "widen": args.max_trials is not None}
-    check_sets(jobs)
-    if args.ray:
-        from rudatune.cli.fleet.spread import tune_on_ray
-
-        return tune_on_ray(args.ray, jobs, **how)
-    check_devices(jobs)
-    return tune_all(jobs, **how)
-
-
-def _row(job: Job, outcome: Outcome) -> dict[str, Any]:
-    decision, address = outcome.decision, outcome.address
-    if decision is None or address is None:
-        return job.fields() | {"error": outcome.error}
-    seconds, reference = outcome.seconds_of(decision.winner), outcome.seconds_of(outcome.reference)
-    work, is_reused = job.multiply_adds, decision.source == "tuned" and not outcome.was_tuned
-    return job.fields() | {
-        "hardware": address.hardware,
-        "id": address.digest[:8],
-        "winner": decision.winner,
-        "seconds": seconds,
-        "gflops": 2e-9 * work / seconds if work and seconds else None,
-        "reference": outcome.reference,
-        "gain": reference / seconds if reference and seconds else None,
-        "source": "stored" if is_reused else decision.source,
-        "finished": decision.finished,
-    }
+    return report_failures(rows)
 
 
 def _print_jobs(jobs: Sequence[Job], *, as_json: bool) -> None:
@@ -139,13 +111,5 @@ def _print_results(jobs: list[Job], rows: list[dict[str, Any]], totals: dict[str
 
 
 def _cells(job: Job, row: dict[str, Any]) -> tuple[str, ...]:
-    return (
-        job.name,
-        job.operation,
-        job.summary(),
-        row["winner"],
-        "-" if row["seconds"] is None else format_seconds(row["seconds"]),
-        f"{row['gflops']:.1f}" if row["gflops"] else "-",
-        f"{row['gain']:.1f}x" if row["gain"] else "-",
-        row["source"] if row["finished"] else "unfinished",
-    )
+    gain = f"{row['gain']:.1f}x" if row["gain"] else "-"
+    return *job_cells(job, row), gain, row["source"] if row["finished"] else "unfinished"

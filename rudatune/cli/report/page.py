@@ -8,10 +8,10 @@ from importlib.resources import files
 
 from rudatune.cli.key_columns import in_key_order, key_columns
 from rudatune.cli.report.markup import Content, Markup, tag
-from rudatune.cli.report.standings import Standing, standings
-from rudatune.cli.stored import by_group, gain_of, id_of, seconds_of, state_of, title_of
 from rudatune.cli.terminal import counted
 from rudatune.decision import explain, format_seconds
+from rudatune.results.query import by_group, gain_of, id_of, seconds_of, state_of, title_of
+from rudatune.results.standings import Standing, standings
 from rudatune.store.record import Address, Record
 
 _COLOURS = 8
@@ -149,7 +149,7 @@ def _trials(record: Record, label: str, colours: Colours) -> Markup:
         rows.append([tag("td", name), speed, _number(time), tag("td", verdict, class_=tone)])
     body = tag(
         "div",
-        tag("p", f"{id_of(record)}: {record.key_text}", class_="faint"),
+        tag("p", f"{id_of(record.address)}: {record.key_text}", class_="faint"),
         _table(["candidate", "speed", ">time", "why"], rows),
         class_="trials",
         id=f"d{record.address.digest}",

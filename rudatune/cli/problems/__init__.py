@@ -1,1 +1,0 @@
-"""What to tune or time: networks, and the files that list problems."""

@@ -1,1 +1,0 @@
-"""Turning recorded misses back into calls."""

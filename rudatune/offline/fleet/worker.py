@@ -1,0 +1,51 @@
+"""What runs beside each device of a cluster."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from rudatune import configure
+from rudatune.offline.jobs import Job, PreparedJob
+from rudatune.offline.tuning import JobResult, describe, settings_for, tune_prepared
+from rudatune.settings import resolve
+from rudatune.store.record import Address, Record
+
+
+class Worker:
+    """Runs jobs on one device. It reports a job's address first, so a shared key is tuned once."""
+
+    def __init__(self, settings: dict[str, Any]) -> None:
+        configure(**settings)
+        self._opened: tuple[Job, PreparedJob] | None = None
+
+    def model(self, job: Job) -> str:
+        """The hardware model. Workers of one model share a list."""
+        hardware: str = job.target()._backend.hardware(resolve().thread_count)
+        return hardware
+
+    def open(self, job: Job) -> Address | JobResult:
+        self._opened = None
+        try:
+            with settings_for(job):
+                prepared = job.prepare()
+                address = prepared.request().address
+        except Exception as error:
+            return JobResult(error=describe(error))
+        self._opened = job, prepared
+        return address
+
+    def tune(self, stored: Record | None, widen: bool) -> tuple[JobResult, Record | None]:
+        """Tune the open job, going on from the coordinator's record, and not from this node's."""
+        assert self._opened is not None
+        (job, prepared), self._opened = self._opened, None
+        try:
+            with settings_for(job):
+                results = prepared.tuner._resolver.results(resolve(prepared.tuner._settings))
+                if stored is not None:
+                    results.keep(stored, "pinned" if stored.pinned else "stored", set())
+                result = tune_prepared(prepared, forced=None if stored else set(), widen=widen)
+        except Exception as error:
+            return JobResult(error=describe(error)), None
+        assert result is not None and result.address is not None
+        known = results.recall(result.address)
+        return result, known.record if known else None

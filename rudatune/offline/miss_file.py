@@ -1,0 +1,106 @@
+"""Reading a file of recorded misses as jobs."""
+
+from __future__ import annotations
+
+import importlib.util
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from rudatune import pow2_factor
+from rudatune.kernels.tasks import ITEMSIZE, ConvProblem, Layout
+from rudatune.log import log
+from rudatune.offline.jobs import Job, OperationJob, UserSetJob
+from rudatune.offline.problems.entries import BadLine, GemmProblem
+from rudatune.offline.problems.spelling import PASSES, dtype_named
+from rudatune.offline.replay.inputs import ArrayDescription, make_inputs, malformed_is_an_error
+from rudatune.ops import ConvOptions
+from rudatune.ops.dispatch import TUNER
+from rudatune.settings import validate
+from rudatune.store.misses import Miss, is_cut_short, miss_in
+
+
+def read_misses(text: str) -> list[Job]:
+    """Each once, so that several machines' files can simply be joined."""
+    jobs: dict[object, Job] = {}
+    lines = text.encode(errors="replace").split(b"\n")
+    for number, line in enumerate(lines, start=1):
+        if number == len(lines) > 1 and is_cut_short(line):
+            log.warning("line %d is cut short, and is left out", number)
+        elif line.strip():
+            try:
+                miss = miss_in(line)
+                jobs.setdefault(miss.identity, _job_of(miss, f"line {number}"))
+            except ValueError as error:
+                raise BadLine(number, error) from None
+    return list(jobs.values())
+
+
+def with_target(job: Job, device: str | None, sets: Sequence[str]) -> Job:
+    """The job, moved to `device` if one is given, and told where the user's sets are."""
+    if isinstance(job, UserSetJob):
+        job = attrs.evolve(job, sets=tuple(sets), folder=str(Path.cwd()))
+    elif device and not device.startswith(job.device):
+        job = attrs.evolve(job, library=None)
+    return attrs.evolve(job, device=device or job.device)
+
+
+def _job_of(miss: Miss, name: str) -> Job:
+    validate({"threads": miss.threads})
+    if miss.tuner != TUNER.name:
+        return UserSetJob(name=name, miss=miss, device=miss.device)
+    with malformed_is_an_error():
+        return _operation_job(miss, name)
+
+
+def _operation_job(miss: Miss, name: str) -> OperationJob:
+    """Only the arrays and the options are read. The operation checks them as it does any call's."""
+    *operands, task, _stream = miss.inputs
+    a, b, *bias, out = (each and ArrayDescription.of(each) for each in operands)
+    fields, dtype = task["fields"], dtype_named(a.dtype)
+    problem: ConvProblem | GemmProblem
+    if (operation := fields.get("conv_pass", "matmul")) in PASSES:
+        problem = _conv_problem(fields["problem"]["fields"])
+    elif operation == "matmul":
+        problem = GemmProblem(  # the column-major product that lies in the same memory
+            m=b.shape[-1],
+            n=a.shape[-2],
+            k=a.shape[-1],
+            trans_a=b.strides[-1] != b.strides[-2] == ITEMSIZE[dtype],
+            trans_b=a.strides[-1] != a.strides[-2] == ITEMSIZE[dtype],
+            batch=math.prod(out.shape[:-2]) if out.shape[:-2] else None,
+        )
+    else:
+        raise ValueError(f"{operation!r:.60} is no operation")
+    # On a GPU the library decides whether cuBLAS can run.
+    keeps_library = a.device == "cuda" and importlib.util.find_spec(a.library)
+    return OperationJob(
+        name=name,
+        operation=operation,
+        problem=problem,
+        dtype=dtype,
+        a=_layout(a),
+        b=_layout(b),
+        bias=_layout(bias[0]) if bias and bias[0] else None,
+        out=_layout(out),
+        tf32=fields["tf32"] is True,
+        device=miss.device,
+        threads=miss.threads,
+        library=a.library if keeps_library else None,
+    )
+
+
+def _conv_problem(fields: dict[str, Any]) -> ConvProblem:
+    problem = ConvProblem(**dict(zip(fields, make_inputs([*fields.values()], "cpu"), strict=True)))
+    ConvOptions(problem.stride, problem.padding, problem.dilation, problem.groups)
+    sizes = (*problem.input_shape, problem.out_channels, *problem.kernel, *problem.out_spatial)
+    if not all(type(size) is int and 1 <= size < 2**62 for size in sizes):
+        raise ValueError("no convolution has these sizes")
+    return problem
+
+
+def _layout(array: ArrayDescription) -> Layout:
+    return Layout(array.shape, array.strides, pow2_factor(array.offset))

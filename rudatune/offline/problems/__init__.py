@@ -1,0 +1,1 @@
+"""What to tune or time: networks, and the formats of problem lists."""

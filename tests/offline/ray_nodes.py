@@ -1,0 +1,17 @@
+"""A Ray cluster of two nodes on loopback. Prints its address, and ends when its input does."""
+
+import sys
+
+from rudatune.offline.fleet.cluster import LOCAL_NODE, stay_on_loopback, without_api_server
+
+if __name__ == "__main__":
+    stay_on_loopback()
+    from ray.cluster_utils import Cluster
+
+    with without_api_server():
+        cluster = Cluster()
+        for _ in range(2):
+            cluster.add_node(num_cpus=1, node_ip_address="127.0.0.1", **LOCAL_NODE)
+    print(f"address {cluster.address}", flush=True)
+    sys.stdin.read()
+    cluster.shutdown()
