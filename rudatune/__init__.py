@@ -7,8 +7,8 @@ from rudatune.keys import anchor, pointer_align, pow2_factor, stride_align
 from rudatune.settings import configure
 from rudatune.space import Space
 from rudatune.tunable import Tunable
-from rudatune.tunable_set import TunableSet
-from rudatune.tuner.local_tuner import LocalTuner
+from rudatune.tunable_set import Outcome, TunableSet
+from rudatune.tuner import LocalTuner, Stats
 
 __all__ = [
     "Decision",
@@ -16,7 +16,9 @@ __all__ = [
     "DeviceLost",
     "LocalTuner",
     "NotTuned",
+    "Outcome",
     "Space",
+    "Stats",
     "Trial",
     "Tunable",
     "TunableSet",

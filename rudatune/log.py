@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Hashable
 
 from rudatune.decision import printable
 
@@ -17,12 +16,12 @@ class WarnOnce:
     """
 
     def __init__(self) -> None:
-        self._topics: set[Hashable] = set()
+        self._topics: set[object] = set()
 
-    def __call__(self, topic: Hashable, message: str) -> None:
+    def __call__(self, topic: object, message: str) -> None:
         level = logging.DEBUG if topic in self._topics else logging.WARNING
         self._topics.add(topic)
         log.log(level, "%s", printable(message))
 
-    def __contains__(self, topic: Hashable) -> bool:
+    def __contains__(self, topic: object) -> bool:
         return topic in self._topics

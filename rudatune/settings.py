@@ -205,9 +205,10 @@ def configured() -> dict[str, Any]:
     return dict(_configured)
 
 
-def on_change(listener: Callable[[], None]) -> None:
-    """Call `listener` whenever `configure` sets or restores something."""
+def on_change(listener: Callable[[], None]) -> Callable[[], None]:
+    """A decorator: `listener` is called whenever `configure` sets or restores something."""
     _listeners.append(listener)
+    return listener
 
 
 class Configuration:

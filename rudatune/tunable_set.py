@@ -77,13 +77,11 @@ class TunableSet(Generic[K, Out, *Ins]):
     `tolerance` is the largest error that passes, as a share of an output's largest value.
     """
 
-    __slots__ = ("__weakref__", "_key_fn", "_routes", "_sources", "_spec")
+    __slots__ = ("__weakref__", "_key_fn", "_spec", "_token")
 
     _spec: SetSpec
     _key_fn: Callable[[*Ins], K]
-    # The tuner's notes live here so that they go when the set goes.
-    _routes: dict[Any, dict[Any, dict[Any, Any]]]
-    _sources: Any
+    _token: object  # stands for the set in a tuner's routes, without keeping it alive
 
     # The output type starts as Never, and the first candidate replaces it. That is the one
     # form in which both mypy and pyright check every later candidate.
@@ -212,7 +210,7 @@ AnySet = TunableSet[Any, Any, *tuple[Any, ...]]
 
 def _from_spec(spec: SetSpec) -> AnySet:
     made: AnySet = object.__new__(TunableSet)
-    made._spec, made._key_fn, made._routes, made._sources = spec, spec.key_fn, {}, None
+    made._spec, made._key_fn, made._token = spec, spec.key_fn, object()
     return made
 
 

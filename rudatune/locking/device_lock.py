@@ -1,4 +1,4 @@
-"""Taking turns on a device, so that no tuning's runs overlap another's timed ones."""
+"""One tuning at a time on a device, so that no tuning's runs overlap another's timed ones."""
 
 from __future__ import annotations
 
@@ -12,23 +12,25 @@ from collections.abc import Iterator
 from rudatune.store.protocol import Lease
 
 # A candidate may hand work to another thread that itself has to tune. That thread cannot be told
-# from any other, so a holder that sits in one call lends its turn. It does so soon if it is seen
+# from any other, so a holder that sits in one call lends the device. It does so soon if it is seen
 # to wait on a thread, and late otherwise.
-UNSEEN_WAIT_SECONDS = 20.0
+LEND_ANYWAY_SECONDS = 20.0
 LONGEST_LOAN_SECONDS = 600.0
 
 _changed = threading.Condition()
-_holders: dict[str, list[Turn]] = {}  # by unit: the first holder, then each borrower
+_holders: dict[str, list[DeviceLock]] = {}  # by device: the first holder, then each borrower
 
 
-class Turn:
+class DeviceLock:
+    """Held among threads by a list of holders, and among processes by the first holder's lease."""
+
     def __init__(self, unit: str, lease: Lease) -> None:
         self._unit = unit
         self._lease = lease
         self._thread = threading.get_ident()
         self._lends_after: float | None = None
-        self.calls = 0
-        self.interruptions = 0  # by other tunings: a sample that saw one is void
+        self.heartbeats = 0
+        self.interruptions = 0  # by other tunings: a sample that saw one is taken again
 
     def acquire(self) -> bool:
         """Take the device if it is free or lent, without waiting."""
@@ -37,9 +39,9 @@ class Turn:
             # The first holder's lease covers the borrowers too.
             if not (holders[-1]._lends_to(self._thread) if holders else self._lease.acquire()):
                 return False
-            for turns in _holders.values():
-                for turn in turns:
-                    turn.interruptions += turns is holders or turn._thread == self._thread
+            for locks in _holders.values():
+                for holder in locks:
+                    holder.interruptions += locks is holders or holder._thread == self._thread
             holders.append(self)
             return True
 
@@ -48,23 +50,23 @@ class Turn:
             self._lease.release()
             if self in (holders := _holders.get(self._unit, [])):
                 holders.remove(self)
-                if self.calls:  # else two waiters that find their key taken would wake each other
+                if self.heartbeats:  # else two waiters on a taken key would wake each other
                     _changed.notify_all()
 
-    def beat(self) -> None:
-        self.calls += 1
-        for turn in list(_holders.get(self._unit, [])):
-            turn._lease.heartbeat()
+    def heartbeat(self) -> None:
+        self.heartbeats += 1
+        for holder in list(_holders.get(self._unit, [])):
+            holder._lease.heartbeat()
 
-    def pulse(self) -> object:
-        """For one who waits: changes while the holder gets on."""
+    def progress(self) -> object:
+        """For one who waits: a value that changes while the holder makes progress."""
         holders = list(_holders.get(self._unit, []))
-        return [(id(turn), turn.calls) for turn in holders], self._lease.progress()
+        return [(id(holder), holder.heartbeats) for holder in holders], self._lease.progress()
 
     @contextlib.contextmanager
-    def calling(self, patience: float) -> Iterator[None]:
-        """Around the author's code. The turn may be lent if that takes over `patience` seconds."""
-        self._lends_after = time.monotonic() + patience
+    def in_authors_code(self, expected_seconds: float) -> Iterator[None]:
+        """Around the author's code. The device may be lent once that takes longer than expected."""
+        self._lends_after = time.monotonic() + expected_seconds
         try:
             yield
         finally:
@@ -80,7 +82,7 @@ class Turn:
         if self._lends_after is None:
             return False
         overdue = time.monotonic() - self._lends_after
-        return overdue > UNSEEN_WAIT_SECONDS or (overdue > 0 and _waits_on_a_thread(self._thread))
+        return overdue > LEND_ANYWAY_SECONDS or (overdue > 0 and _waits_on_a_thread(self._thread))
 
 
 def wait_for_a_release(seconds: float) -> None:

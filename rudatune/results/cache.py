@@ -1,8 +1,8 @@
-"""What one tuner knows: a store, and a memory in front of it."""
+"""A store, with the records that this process has read or written kept in memory."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import attrs
 
@@ -13,12 +13,14 @@ from rudatune.store.record import Address, Record
 
 
 @attrs.define(eq=False)
-class Known:
+class Entry:
+    """A record, with where it came from and what this process has done with it."""
+
     record: Record
     source: Source
     is_saved: bool = True
     is_counted: bool = False  # in the tuner's statistics
-    raced: set[str] = attrs.field(factory=set)  # digests of the sets tuned in this process
+    tuned_sets: Collection[str] = ()  # digests of the sets that this process tuned for the key
 
     def winner_in(self, request: Request) -> str | None:
         """The best ranked of the candidates that the request's set has."""
@@ -27,10 +29,18 @@ class Known:
     def is_current(self, request: Request) -> bool:
         """Whether there is nothing new to race: no other toolchain, no new or edited member."""
         record, sources = self.record, request.sources
+        is_covered = sources.members.items() <= record.members.items()
         return record.pinned or (
-            record.toolchain == request.device._backend.toolchain
-            and (sources.digest in self.raced or sources.members.items() <= record.members.items())
+            record.toolchain == request.toolchain
+            and (is_covered or sources.digest in self.tuned_sets)
         )
+
+    def run_order(self, request: Request) -> tuple[str, ...]:
+        """The candidates that answer a call. Each runs only if those before it refuse."""
+        record = self.record
+        names = dict.fromkeys([*record.ranking, record.reference, request.spec.reference.name])
+        unsafe = record.unsafe_names - {self.winner_in(request)}
+        return tuple(name for name in names if name not in unsafe)
 
     def decision(self, request: Request) -> Decision:
         record = self.record
@@ -39,41 +49,43 @@ class Known:
         return Decision(request.key, winner, trials, record.finished, self.source)
 
 
-class Results:
+class ResultCache:
+    """A record that the store could not take is kept here for the rest of the process."""
+
     def __init__(self, store: Store) -> None:
         self.store = store
-        self._known: dict[Address, Known] = {}
-        self.missed: set[Address] = set()  # looked for in vain, and not worth another look
+        self._entries: dict[Address, Entry] = {}
 
-    def recall(self, address: Address) -> Known | None:
-        return self._known.get(address)
+    def get(self, address: Address) -> Entry | None:
+        """From memory alone."""
+        return self._entries.get(address)
 
-    def reload(self, address: Address) -> Known | None:
+    def reload(self, address: Address) -> Entry | None:
         """Ask the store, which another process may have written to."""
-        known = self._known.get(address)
-        if known is not None and not known.is_saved:
-            return known
+        entry = self._entries.get(address)
+        if entry is not None and not entry.is_saved:
+            return entry
         record = self.store.load(address)
-        if record is not None and (known is None or known.record != record):
-            known = self._known[address] = Known(record, "pinned" if record.pinned else "stored")
-        return known
+        if record is not None and (entry is None or entry.record != record):
+            entry = self._entries[address] = Entry(record, "pinned" if record.pinned else "stored")
+        return entry
 
-    def keep(self, record: Record, source: Source, raced: set[str]) -> Known:
-        known = Known(record, source, self.store.save(record), is_counted=True, raced=raced)
-        self._known[record.address] = known
-        return known
+    def save(self, record: Record, source: Source, tuned_sets: Collection[str] = ()) -> Entry:
+        entry = Entry(record, source, self.store.save(record), True, tuned_sets)
+        self._entries[record.address] = entry
+        return entry
 
     def records(self, tuner: str, version: str) -> Iterator[Record]:
         """Those in the store, and those that it could not take."""
-        unsaved = {a: known.record for a, known in list(self._known.items()) if not known.is_saved}
+        unsaved = {a: each.record for a, each in list(self._entries.items()) if not each.is_saved}
         yield from unsaved.values()
         for record in self.store.records(tuner):
             if record.address.version == version and record.address not in unsaved:
                 yield record
 
     def addresses(self, tuner: str, version: str) -> set[Address]:
-        return {record.address for record in self.records(tuner, version)} | set(self._known)
+        return {record.address for record in self.records(tuner, version)} | set(self._entries)
 
-    def forget(self, address: Address) -> None:
-        self._known.pop(address, None)
+    def remove(self, address: Address) -> None:
+        self._entries.pop(address, None)
         self.store.remove(address)

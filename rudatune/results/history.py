@@ -3,27 +3,37 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
+
+import attrs
 
 from rudatune.decision import Trial
 from rudatune.results.request import Request
-from rudatune.store.key_format import describe_key
-from rudatune.store.record import Record
+from rudatune.store.record import Cause, Record
 from rudatune.tunable import AnyTunable
 
-# How the reasons begin for candidates that must never run in the caller's process.
-LOST_THE_DEVICE = "lost the device"
-IN_ISOLATION = "its isolated run"
+
+class Verdict(NamedTuple):
+    """A trial as it is stored: what users see, and the cause that the tuner acts on."""
+
+    trial: Trial
+    cause: Cause | None = None
 
 
 class History:
+    """The trials of a key's earlier record that still hold.
+
+    None does under another toolchain, and an edited candidate's does not.
+    """
+
     def __init__(self, request: Request, record: Record | None) -> None:
         self._request = request
-        self.record = record
+        self.record = record if record and record.toolchain == request.toolchain else None
         self.trials: dict[str, Trial] = {}  # of today's candidates, unedited since
-        self.standing: list[AnyTunable] = []  # the ok ones among those, the winner first
+        self.passed: list[AnyTunable] = []  # the ok ones among those, the winner first
         self._absent: dict[str, Trial] = {}  # kept in case the set gets them back
-        if record is not None:
-            self._read(record)
+        if self.record is not None:
+            self._read(self.record)
 
     def _read(self, record: Record) -> None:
         spec, sources = self._request.spec, self._request.sources
@@ -34,19 +44,19 @@ class History:
             elif record.sources.get(trial.name) == sources.of(tunable):
                 unedited[trial.name] = tunable
                 self.trials[trial.name] = trial
-        self.standing = [unedited[name] for name in record.ranking if name in unedited]
-        # "Wrong" meant "unlike the reference", so it lapses with that reference. And with nobody
-        # left to answer, all get another chance but those that would cost the device again.
+        self.passed = [unedited[name] for name in record.ranking if name in unedited]
+        # "Wrong" meant "unlike the reference", so it no longer holds once the reference is edited.
+        # If no candidate is left to answer, all are tried again, except those that faulted.
         self.trials = {
             name: trial
             for name, trial in self.trials.items()
-            if trial.reason.startswith(LOST_THE_DEVICE)
-            or (self.standing and (trial.status != "wrong" or record.reference in unedited))
+            if record.causes.get(name) is Cause.CONTEXT_LOST
+            or (self.passed and (trial.status != "wrong" or record.reference in unedited))
         }
 
     @property
     def is_finished(self) -> bool:
-        return self.record is not None and self.record.finished and bool(self.standing)
+        return self.record is not None and self.record.finished and bool(self.passed)
 
     def has_changed(self, member: str) -> bool:
         """Whether this candidate, space or heuristic is new or edited."""
@@ -55,38 +65,37 @@ class History:
 
     def extended(
         self,
-        trials: Mapping[str, Trial],
-        ranking: Sequence[str],
+        verdicts: Mapping[str, Verdict],
+        ranking: Sequence[str] = (),
         *,
-        reference: str | None,
-        unsettled: Collection[str],
-        covered: Collection[str],
-        finished: bool,
+        reference: str | None = None,
+        retry: Collection[str] = (),
+        covered: Collection[str] = (),
+        finished: bool = False,
     ) -> Record:
-        """The record after new `trials`, whose race gave `ranking`.
+        """The record after new `verdicts`, whose race gave `ranking`.
 
-        The `unsettled` candidates get another trial later. `covered` names the members that
-        need no new look in a later process.
+        The candidates in `retry` get another trial later. `covered` names the members that need
+        no new look in a later process.
         """
-        request, old = self._request, self.record
-        merged = {**self._absent, **self.trials, **trials}
-        sources = {n: s for n, s in (old.sources if old else {}).items() if n in self._absent}
-        for name in merged.keys() - self._absent.keys() - set(unsettled):
+        request, old = self._request, self.record or self._request.empty_record()
+        merged = self._absent | self.trials | {n: each.trial for n, each in verdicts.items()}
+        sources = {name: digest for name, digest in old.sources.items() if name in self._absent}
+        for name in merged.keys() - self._absent.keys() - set(retry):
             if tunable := request.spec.find(name):
                 sources[name] = request.sources.of(tunable)
+        causes = {**old.causes, **{name: each.cause for name, each in verdicts.items()}}
         today = request.sources.members
-        members = {n: d for n, d in (old.members if old else {}).items() if n not in today}
-        return Record(
-            address=request.address,
-            key_text=describe_key(request.key),
-            arch=request.device.arch,
-            toolchain=request.device._backend.toolchain,
+        members = {name: digest for name, digest in old.members.items() if name not in today}
+        return attrs.evolve(
+            request.empty_record(),
             ranking=self._merge_rankings(merged, ranking),
             trials=tuple(merged.values()),
-            reference=reference or (old.reference if old else ""),
+            reference=reference or old.reference,
             finished=finished,
             sources=sources,
             members=members | {name: today[name] for name in covered},
+            causes={name: cause for name, cause in causes.items() if cause and name in merged},
         )
 
     def _merge_rankings(self, trials: Mapping[str, Trial], new: Sequence[str]) -> tuple[str, ...]:

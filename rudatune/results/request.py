@@ -11,12 +11,14 @@ from rudatune.devices import Device
 from rudatune.results.sources import SetSources, sources_of
 from rudatune.settings import Settings
 from rudatune.store.key_format import describe_key
-from rudatune.store.record import Address
+from rudatune.store.record import Address, Record
 from rudatune.tunable_set import AnySet, SetSpec
 
 
 @attrs.frozen(eq=False, kw_only=True)
 class Request:
+    """A call's set, key and inputs, with the settings in force and the address of its result."""
+
     address: Address
     device: Device
     tunables: AnySet
@@ -24,7 +26,6 @@ class Request:
     inputs: tuple[Any, ...]
     stream: int | None
     settings: Settings
-    follows_stale: bool = False  # a result of another toolchain, or of candidates since edited
 
     @property
     def spec(self) -> SetSpec:
@@ -32,7 +33,24 @@ class Request:
 
     @property
     def sources(self) -> SetSources:
-        return sources_of(self.tunables)
+        return sources_of(self.spec)
+
+    @property
+    def toolchain(self) -> str:
+        return self.device._backend.toolchain
+
+    def is_capturing(self) -> bool:
+        """Whether the caller's stream is being captured into a CUDA graph, so nothing can run."""
+        return self.device._backend.is_capturing(self.stream, self.inputs)
+
+    def empty_record(self) -> Record:
+        return Record(
+            address=self.address,
+            key_text=describe_key(self.key),
+            arch=self.device.arch,
+            toolchain=self.toolchain,
+            ranking=(),
+        )
 
     def __str__(self) -> str:
         """For messages: `mylib.softmax for key (64, 128) on cpu (…)`."""

@@ -3,24 +3,22 @@
 from __future__ import annotations
 
 import functools
-import logging
 import os
 from collections import defaultdict
 from importlib.resources.abc import Traversable
 from pathlib import Path
 
 from rudatune.decision import printable
+from rudatune.log import log
 from rudatune.results.request import Request
 from rudatune.store.export import read_export
 from rudatune.store.record import Address, Record
-
-log = logging.getLogger("rudatune")
 
 ShippedFile = str | os.PathLike[str] | Traversable
 
 
 class Shipped:
-    """The file is read when the first key is missed."""
+    """An exported file of results. It is read when the first key is missed."""
 
     def __init__(self, source: ShippedFile) -> None:
         if isinstance(source, str | os.PathLike):

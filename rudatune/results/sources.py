@@ -5,13 +5,14 @@ from __future__ import annotations
 import functools
 import hashlib
 import linecache
+import weakref
 from collections.abc import Iterator, Mapping
 from types import CodeType, FunctionType, MethodType, ModuleType
 
 import attrs
 
 from rudatune.tunable import AnyTunable, Configured, Family
-from rudatune.tunable_set import AnySet
+from rudatune.tunable_set import SetSpec
 
 HEURISTIC = ""  # its place among the members: no candidate can have this name
 _MAX_WRAPPERS = 32
@@ -19,6 +20,8 @@ _MAX_WRAPPERS = 32
 
 @attrs.frozen
 class SetSources:
+    """The digests of one set. A member is a plain candidate, a space or the heuristic."""
+
     functions: Mapping[str, str]  # by member: of its function, or of a space's `make`
     members: Mapping[str, str]  # the same, with a space's configurations and the heuristic
     digest: str  # of all the members, in any order
@@ -29,10 +32,13 @@ class SetSources:
         return self.functions[tunable.name]
 
 
-def sources_of(tunables: AnySet) -> SetSources:
-    if tunables._sources is None:
-        functions, members = {}, {HEURISTIC: source_digest(tunables._spec.heuristic)}
-        for name, member in tunables._spec.members.items():
+_by_spec: weakref.WeakKeyDictionary[SetSpec, SetSources] = weakref.WeakKeyDictionary()
+
+
+def sources_of(spec: SetSpec) -> SetSources:
+    if spec not in _by_spec:
+        functions, members = {}, {HEURISTIC: source_digest(spec.heuristic)}
+        for name, member in spec.members.items():
             if isinstance(member, Family):
                 functions[name] = source_digest(member.make)
                 where = source_digest(member.space._where)
@@ -40,9 +46,8 @@ def sources_of(tunables: AnySet) -> SetSources:
             else:
                 members[name] = functions[name] = source_digest(member.fn)
         whole = _digest([f"{name}:{digest}" for name, digest in sorted(members.items())])
-        tunables._sources = SetSources(functions, members, whole)
-    sources: SetSources = tunables._sources
-    return sources
+        _by_spec[spec] = SetSources(functions, members, whole)
+    return _by_spec[spec]
 
 
 def source_digest(fn: object) -> str:

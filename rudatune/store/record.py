@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import hashlib
 import json
 import math
@@ -23,6 +24,18 @@ class Damaged(ValueError):
 
 class LaterFormat(ValueError):
     """A later release wrote the document."""
+
+
+class Cause(enum.Enum):
+    """Why a trial did not pass, where the tuner acts on it. `Trial.reason` is only for people."""
+
+    CONTEXT_LOST = "context lost"  # it faulted, and the device could not be used again
+    ISOLATED_RUN = "isolated run"  # it crashed, hung or wrote out of bounds in a child process
+    MEMORY = "memory"  # it ran out, which it may not do another time
+
+
+# Records of release 0.1.0 have no `cause`. Their reasons begin with these words.
+_CAUSES_BY_PREFIX = {"lost the device": Cause.CONTEXT_LOST, "its isolated run": Cause.ISOLATED_RUN}
 
 
 class Address(NamedTuple):
@@ -47,7 +60,7 @@ class Record:
     key_text: str
     arch: str
     toolchain: str
-    # Who may answer, the winner first. It is empty if all that is known is who lost the device.
+    # Who may answer, the winner first. It is empty if the only trial lost the CUDA context.
     ranking: tuple[str, ...]
     trials: tuple[Trial, ...] = ()
     reference: str = ""
@@ -57,10 +70,17 @@ class Record:
     # space and heuristic that the tuning took into account.
     sources: Mapping[str, str] = attrs.field(factory=dict)
     members: Mapping[str, str] = attrs.field(factory=dict)
+    causes: Mapping[str, Cause] = attrs.field(factory=dict)  # by candidate
 
     @property
     def winner(self) -> str | None:
         return self.ranking[0] if self.ranking else None
+
+    @property
+    def unsafe_names(self) -> set[str]:
+        """The candidates that must never run in a caller's process."""
+        unsafe = (Cause.CONTEXT_LOST, Cause.ISOLATED_RUN)
+        return {name for name, cause in self.causes.items() if cause in unsafe}
 
 
 def to_json(record: Record) -> dict[str, Any]:
@@ -79,7 +99,9 @@ def to_json(record: Record) -> dict[str, Any]:
         "finished": record.finished,
         "pinned": record.pinned,
         "trials": [
-            attrs.asdict(trial) | {"source": record.sources.get(trial.name)}
+            attrs.asdict(trial)
+            | {"source": record.sources.get(trial.name)}
+            | ({"cause": cause.value} if (cause := record.causes.get(trial.name)) else {})
             for trial in record.trials
         ],
         "members": dict(sorted(record.members.items())),
@@ -113,6 +135,7 @@ def from_json(document: Any) -> Record:
         pinned=field_of(document, "pinned", bool),
         sources={e["name"]: field_of(e, "source", str) for e in entries if e.get("source")},
         members=members,
+        causes={entry["name"]: cause for entry in entries if (cause := _cause_of(entry))},
     )
 
 
@@ -151,6 +174,13 @@ def _trial_from_json(entry: Any) -> Trial:
         if type(seconds) not in (int, float) or not 0 <= seconds < math.ldexp(1, 64):
             raise Damaged("an 'ok' trial needs its 'seconds'")
     return Trial(field_of(entry, "name", str), status, seconds, field_of(entry, "reason", str))
+
+
+def _cause_of(trial: dict[str, Any]) -> Cause | None:
+    if "cause" in trial or trial["status"] not in ("failed", "wrong"):
+        return next((cause for cause in Cause if cause.value == trial.get("cause")), None)
+    by_prefix = _CAUSES_BY_PREFIX.items()
+    return next((cause for words, cause in by_prefix if trial["reason"].startswith(words)), None)
 
 
 def field_of(document: Any, name: str, kind: type) -> Any:

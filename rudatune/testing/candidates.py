@@ -8,8 +8,7 @@ from typing import Any, TypeVar
 
 from rudatune.errors import Unsupported
 from rudatune.results.request import Request
-from rudatune.tuner.local_tuner import Route, intercept, route_through
-from rudatune.tuner.resolver import untuned_choices
+from rudatune.tuner.routes import Route, intercept, untuned_route
 
 T = TypeVar("T")
 
@@ -20,18 +19,18 @@ def each_candidate(call: Callable[[], T]) -> Iterator[tuple[str, T]]:
     Yields `(name, result)` for those that do not refuse, also if the heuristic omits them.
     Any other set runs untuned. Nothing is tuned or stored.
     """
-    tour = _Tour()
+    router = _Router()
     while True:
         try:
-            with intercept(tour.route):
+            with intercept(router.route):
                 result = call()
         except _Refused:
             pass
         else:
-            if tour.current is None:
+            if router.current is None:
                 raise ValueError("the call executed no TunableSet, so it has no candidates to try")
-            yield tour.current, result
-        if not tour.advance():
+            yield router.current, result
+        if not router.advance():
             return
 
 
@@ -39,7 +38,9 @@ class _Refused(BaseException):
     """Ends the call. It is no `Exception`, so that the call's own handlers let it pass."""
 
 
-class _Tour:
+class _Router:
+    """Routes the first set that is executed to each of its candidates in turn."""
+
     def __init__(self) -> None:
         self._set: tuple[str, str] | None = None
         self._names: Iterator[str] = iter(())
@@ -58,7 +59,7 @@ class _Tour:
             self.advance()
         tunable = request.spec.find(self.current or "")
         if this_set != self._set or self._is_running or tunable is None:
-            return route_through(request.tunables, untuned_choices(request, None))
+            return untuned_route(request)
         return functools.partial(self._run, tunable.fn), (tunable.name,)
 
     def _run(self, fn: Callable[..., Any], *inputs: Any) -> Any:

@@ -1,5 +1,5 @@
 """`LocalTuner`: its hit path, and what each mode does with a miss."""
 
-from rudatune.tuner.local_tuner import LocalTuner
+from rudatune.tuner.local_tuner import LocalTuner, Stats
 
-__all__ = ["LocalTuner"]
+__all__ = ["LocalTuner", "Stats"]

@@ -19,6 +19,8 @@ _MAX_DEPTH = 8
 
 
 class Builds:
+    """A cache of one tuner's builds. Threads that ask for the same one wait for a single build."""
+
     def __init__(self) -> None:
         self._built: dict[Hashable, Any] = {}
         self._locks: dict[Hashable, threading.RLock] = {}
@@ -47,7 +49,7 @@ class Builds:
         return built
 
 
-class _Itself:
+class _ByIdentity:
     """Stands for an unhashable object, and keeps it alive so that its id stays its own."""
 
     def __init__(self, value: object) -> None:
@@ -57,7 +59,7 @@ class _Itself:
         return id(self._value)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Itself) and other._value is self._value
+        return isinstance(other, _ByIdentity) and other._value is self._value
 
 
 def _identify(value: Any, depth: int, by_value: bool = False) -> object:
@@ -80,7 +82,7 @@ def _identify(value: Any, depth: int, by_value: bool = False) -> object:
     try:
         hash(value)
     except TypeError:
-        return _Itself(value)
+        return _ByIdentity(value)
     return type(value), value
 
 
@@ -90,7 +92,7 @@ def _captured(function: FunctionType) -> list[Any]:
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         try:
             # What the function itself assigns is its state, not its argument.
-            values.append(_Itself(cell) if name in assigned else cell.cell_contents)
+            values.append(_ByIdentity(cell) if name in assigned else cell.cell_contents)
         except ValueError:  # not assigned yet
             values.append(None)
     return values

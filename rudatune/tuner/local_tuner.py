@@ -2,33 +2,32 @@
 
 from __future__ import annotations
 
-import contextlib
-import contextvars
 import functools
 import os
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from types import FunctionType
 from typing import Any, TypeVar, TypeVarTuple, Unpack
 
 import attrs
 
-from rudatune import settings as settings_module
 from rudatune.decision import Decision
 from rudatune.devices import Device, get_device
 from rudatune.devices.arrays import stream_handle
 from rudatune.errors import TuningError, Unsupported
+from rudatune.results.lookup import Results
 from rudatune.results.request import Request
 from rudatune.results.shipped import Shipped, ShippedFile
 from rudatune.settings import SettingsArguments, resolve, validate
 from rudatune.store.export import write_export
 from rudatune.store.key_format import encode_key
 from rudatune.store.record import Address
-from rudatune.tunable import check_name, function_of
+from rudatune.tunable import check_name
 from rudatune.tunable_set import AnySet, TunableSet
 from rudatune.tuner.builds import Builds
-from rudatune.tuner.resolver import Resolver
+from rudatune.tuner.miss import MissPath
+from rudatune.tuner.routes import Route, Routes, interceptor, route_through
 
 Ins = TypeVarTuple("Ins")
 Args = TypeVarTuple("Args")
@@ -36,27 +35,23 @@ K = TypeVar("K")
 Out = TypeVar("Out")
 Built = TypeVar("Built")
 
-Route = tuple[Callable[..., Any], tuple[str, ...]]  # the winner, and all names in order
-
 _EVERY: Any = object()
+tuners: weakref.WeakValueDictionary[int, LocalTuner] = weakref.WeakValueDictionary()
 
 
 @attrs.frozen
 class Stats:
-    tunings: int  # keys tuned
-    loads: int  # results read from the store or a shipped file
-    seconds: float  # spent tuning
+    """What a tuner has done so far in this process.
 
+    Attributes:
+        tunings: The number of tunings that it ran.
+        loads: The number of results that it read from the store or a shipped file.
+        seconds: The time that it spent tuning.
+    """
 
-class _Era:
-    """Marks the routes that still hold. Whatever may change a winner starts a new one."""
-
-    def __init__(self, tuner: LocalTuner) -> None:
-        self._tuner = weakref.ref(tuner)
-
-    @property
-    def is_over(self) -> bool:
-        return (tuner := self._tuner()) is None or tuner._era is not self
+    tunings: int
+    loads: int
+    seconds: float
 
 
 class LocalTuner:
@@ -79,11 +74,13 @@ class LocalTuner:
             raise TypeError(f"a tuner's version must be a string, not {type(version).__name__}")
         self._name, self._version, self._shipped = name, version, shipped
         self._settings = validate(settings)
-        self._resolver = Resolver(None if shipped is None else Shipped(shipped))
+        self._results = Results(None if shipped is None else Shipped(shipped))
+        self._misses = MissPath(self._results)
         self._builds = Builds()
         self._plain_builds: dict[tuple[object, object], Any] = {}
-        self._era = _Era(self)
-        _tuners[id(self)] = self
+        self._routes = Routes()
+        self._route_table = self._routes.table  # one attribute less on the hit path
+        tuners[id(self)] = self
 
     @property
     def name(self) -> str:
@@ -96,7 +93,7 @@ class LocalTuner:
     @property
     def stats(self) -> Stats:
         """`.tunings`, `.loads`, and `.seconds` spent tuning, so far."""
-        return Stats(self._resolver.tunings, self._resolver.loads, self._resolver.seconds)
+        return Stats(self._misses.tunings, self._misses.loads, self._misses.seconds)
 
     def init_for_device(
         self, device: Device | str, build: Callable[[Device, *Args], Built], *args: *Args
@@ -134,7 +131,7 @@ class LocalTuner:
             _check_call(tunables, inputs)
             raise
         try:
-            fn, names = tunables._routes[self._era][device][key]
+            fn, names = self._route_table[tunables._token][device][key]
         except (KeyError, TypeError):
             fn = None
         if fn is None:  # outside the handler, so that no error is chained to the look-up
@@ -170,8 +167,8 @@ class LocalTuner:
     ) -> Decision | None:
         """The decision that a call would follow, or `None`. Runs no candidate."""
         request = self._request(device, tunables, inputs)
-        known = self._resolver.find(request)
-        return known.decision(request) if known else None
+        entry = self._misses.find(request, as_a_call=True)
+        return entry.decision(request) if entry else None
 
     def pin(
         self,
@@ -182,16 +179,16 @@ class LocalTuner:
     ) -> Decision:
         """Store a winner chosen by hand. It is not checked, and stands until cleared or forced."""
         request = self._request(device, tunables, inputs)
-        known = self._resolver.pin(request, name)
-        self._begin_era()
-        return known.decision(request)
+        entry = self._results.pin(request, name)
+        self._routes.drop(request.key, request.device, tunables.name)
+        return entry.decision(request)
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write the results of this name and version, for every device, to one file."""
         records = {
             record.address: record
-            for results in self._resolver.all_results(resolve(self._settings))
-            for record in results.records(self._name, self._version)
+            for cache in self._results.all_caches(resolve(self._settings))
+            for record in cache.records(self._name, self._version)
             if record.winner is not None
         }
         write_export(Path(path), records.values())
@@ -199,14 +196,17 @@ class LocalTuner:
     def clear(self, *, device: Device | str | None = None, key: object = _EVERY) -> None:
         """Forget this version's results, stored ones too: all, or one device's, or one key's."""
         settings = resolve(self._settings)
-        backend = None if device is None else get_device(device)._backend
-        hardware = backend and backend.hardware(settings.thread_count)
+        found = None if device is None else get_device(device)
+        hardware = found and found._backend.hardware(settings.thread_count)
         key_text = None if key is _EVERY else encode_key(key)
-        for results in self._resolver.all_results(settings):
-            for address in results.addresses(self._name, self._version):
+        for cache in self._results.all_caches(settings):
+            for address in cache.addresses(self._name, self._version):
                 if hardware in (None, address.hardware) and key_text in (None, address.key):
-                    results.forget(address)
-        self._begin_era()
+                    cache.remove(address)
+        if key is _EVERY:
+            self._routes.drop_all()
+        else:
+            self._routes.drop(key, found)
 
     def __repr__(self) -> str:
         return f"LocalTuner({self._name!r}, version={self._version!r})"
@@ -215,15 +215,12 @@ class LocalTuner:
         make = functools.partial(LocalTuner, shipped=self._shipped, **self._settings)
         return make, (self._name, self._version)
 
-    def _begin_era(self) -> None:
-        self._era = _Era(self)
-
     def _tune(self, request: Request, **options: bool) -> Decision | None:
         try:
-            known = self._resolver.tune(request, **options)
+            entry = self._misses.tune(request, **options)
         finally:
-            self._begin_era()
-        return known.decision(request) if known else None
+            self._routes.drop(request.key, request.device, request.address.set_name)
+        return entry.decision(request) if entry else None
 
     def _request(
         self,
@@ -247,7 +244,6 @@ class LocalTuner:
             inputs=inputs,
             stream=stream_handle(stream),
             settings=settings,
-            follows_stale=settings.mode in ("frozen", "strict"),
         )
 
     def _find_route(
@@ -258,18 +254,14 @@ class LocalTuner:
         inputs: tuple[Any, ...],
         stream: object,
     ) -> Route:
-        era = self._era  # read first: a route found under old settings must not outlive them
+        generation = self._routes.generation  # before the settings are read
         request = self._request(device, tunables, inputs, stream, key=key)
-        if (interceptor := _interceptor.get()) is not None:
-            return interceptor(request)
-        answer = self._resolver.answer(request)
+        if (choose_route := interceptor.get()) is not None:
+            return choose_route(request)
+        answer = self._misses.answer(request)
         route = route_through(tunables, answer.names)
-        if answer.is_lasting and not _interceptions and isinstance(device, Device | str):
-            routes = tunables._routes
-            if era not in routes:
-                for over in [other for other in list(routes) if other.is_over]:
-                    routes.pop(over, None)
-            routes.setdefault(era, {}).setdefault(device, {})[key] = route
+        if answer.is_lasting and isinstance(device, Device | str):
+            self._routes.add(request, device, route, generation)
         return route
 
     def _run_runners_up(
@@ -291,47 +283,8 @@ class LocalTuner:
         )
 
 
-def route_through(tunables: AnySet, names: tuple[str, ...]) -> Route:
-    """The route that starts at the first of `names` that the set has."""
-    first = next(filter(None, map(tunables._spec.find, names)))
-    try:
-        fn = function_of(first)
-    except Unsupported:  # from a space's `make`: it will refuse again when it is called
-        fn = first.fn
-    return fn, names[names.index(first.name) :]
-
-
 def _check_call(tunables: object, inputs: object) -> None:
     if not isinstance(tunables, TunableSet):
         raise TypeError(f"tunables must be a TunableSet, not {type(tunables).__name__}")
     if not isinstance(inputs, tuple):
         raise TypeError(f"inputs must be a tuple, as in (x,), not {type(inputs).__name__}")
-
-
-_tuners: weakref.WeakValueDictionary[int, LocalTuner] = weakref.WeakValueDictionary()
-_interceptor = contextvars.ContextVar[Callable[[Request], Route] | None](
-    "interceptor", default=None
-)
-_interceptions: list[object] = []  # in any thread: while there are some, no route is kept
-
-
-def _begin_eras() -> None:
-    for reference in _tuners.valuerefs():
-        if (tuner := reference()) is not None:
-            tuner._begin_era()
-
-
-settings_module.on_change(_begin_eras)
-
-
-@contextlib.contextmanager
-def intercept(interceptor: Callable[[Request], Route]) -> Iterator[None]:
-    """Have `interceptor` route every `execute` of this thread, in place of any tuner."""
-    _interceptions.append(interceptor)
-    token = _interceptor.set(interceptor)
-    _begin_eras()
-    try:
-        yield
-    finally:
-        _interceptor.reset(token)
-        _interceptions.remove(interceptor)

@@ -1,33 +1,48 @@
-"""Telling the log how far a long tuning is."""
+"""Telling the log, and whoever waits for a tuning, how far it is."""
 
 from __future__ import annotations
 
-import logging
 import time
-from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Protocol
 
+from rudatune.log import log
 from rudatune.results.request import Request
+from rudatune.tuning.budget import Budget
 
-log = logging.getLogger("rudatune")
+FIRST_MESSAGE_SECONDS = 2.0
+BETWEEN_MESSAGES_SECONDS = 5.0
 
-FIRST_WORD_SECONDS = 2.0
-BETWEEN_WORDS_SECONDS = 5.0
+
+class Monitor(Protocol):
+    """What a tuning tells whoever started it. A `TuningLock` passes it on to those who wait."""
+
+    @property
+    def interruptions(self) -> int:
+        """How many other tunings have run on the device since this one began."""
+
+    def heartbeat(self) -> None:
+        """The tuning is making progress."""
+
+    def in_authors_code(self, expected_seconds: float) -> AbstractContextManager[None]:
+        """Around a candidate or another of the author's functions, which may itself tune."""
 
 
 class Progress:
     """Time is read on the device's clock and on the wall, since a scripted one may stand still."""
 
-    def __init__(self, request: Request, clock: Callable[[], float], planned: int) -> None:
-        self._request, self._clock, self._planned = request, clock, planned
-        self._started = clock(), time.monotonic()
-        self._next_word = FIRST_WORD_SECONDS
+    def __init__(self, request: Request, budget: Budget) -> None:
+        self._request, self._budget = request, budget
+        self._started = time.monotonic()
+        self._next_message = FIRST_MESSAGE_SECONDS
+        self.planned = 0
 
     def note(self, *, tried: int, prepared: int = 0, racing: int = 0) -> None:
-        seconds = max(self._clock() - self._started[0], time.monotonic() - self._started[1])
-        if seconds < self._next_word:
+        seconds = max(self._budget.elapsed, time.monotonic() - self._started)
+        if seconds < self._next_message:
             return
-        self._next_word = seconds + BETWEEN_WORDS_SECONDS
-        state = f"{tried} of {max(tried, self._planned)} candidates tried"
+        self._next_message = seconds + BETWEEN_MESSAGES_SECONDS
+        state = f"{tried} of {max(tried, self.planned)} candidates tried"
         if racing:
             state += f", {racing} left in the race"
         elif prepared > tried:

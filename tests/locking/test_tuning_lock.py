@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from rudatune import LocalTuner, TunableSet, TuningError
-from rudatune.locking import device_lock as turns
-from rudatune.tuner import resolver
+from rudatune.locking import device_lock
+from rudatune.tuner import miss
 from tests.scripted import MS, Lab, ramp, stored_files, trial_of, wait_until
 
 
@@ -97,7 +97,7 @@ def test_hits_and_loads_go_on_during_a_tuning(stuck):
 
 
 def test_a_wait_is_bounded_and_the_call_is_then_answered_untuned(stuck, monkeypatch, warned):
-    monkeypatch.setattr(resolver, "STALL_SECONDS", 0.02)
+    monkeypatch.setattr(miss, "STALL_SECONDS", 0.02)
     lab, tunables = stuck
     assert lab.runs(tunables, ramp(2)) == lab.runs(tunables, ramp(3)) == ["a"]
     assert len(warned()) == 1
@@ -108,7 +108,7 @@ def test_a_wait_is_bounded_and_the_call_is_then_answered_untuned(stuck, monkeypa
 @pytest.mark.parametrize("on_a_thread", [False, True])
 @pytest.mark.parametrize("same_tuner", [False, True])
 def test_a_candidate_may_tune_and_that_is_not_timed(same_tuner, on_a_thread, monkeypatch):
-    monkeypatch.setattr(turns, "UNSEEN_WAIT_SECONDS", 1000)
+    monkeypatch.setattr(device_lock, "LEND_ANYWAY_SECONDS", 1000)
     lab = Lab()
     inner = lab if same_tuner else Lab("inner", device=lab.device)
     inner_set = inner.set_of(TunableSet(len, name="inner"), slow=500, quick=1)
@@ -195,9 +195,9 @@ def test_a_forked_childs_calls_work_also_while_another_thread_tunes(scripts):
     source = """
         import os, threading
         from rudatune import LocalTuner, Tunable, TunableSet
-        from rudatune.locking import tuning_lock as claim
+        from rudatune.locking import tuning_lock
 
-        claim.PARENT_STALL_SECONDS = 0.2
+        tuning_lock.PARENT_STALL_SECONDS = 0.2
         tuner, parent, entered = LocalTuner("forked"), os.getpid(), threading.Event()
         release = threading.Event()
 

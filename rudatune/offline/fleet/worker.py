@@ -40,12 +40,12 @@ class Worker:
         (job, prepared), self._opened = self._opened, None
         try:
             with settings_for(job):
-                results = prepared.tuner._resolver.results(resolve(prepared.tuner._settings))
+                results = prepared.tuner._results.store_cache(resolve(prepared.tuner._settings))
                 if stored is not None:
-                    results.keep(stored, "pinned" if stored.pinned else "stored", set())
+                    results.save(stored, "pinned" if stored.pinned else "stored")
                 result = tune_prepared(prepared, forced=None if stored else set(), widen=widen)
         except Exception as error:
             return JobResult(error=describe(error)), None
         assert result is not None and result.address is not None
-        known = results.recall(result.address)
+        known = results.get(result.address)
         return result, known.record if known else None

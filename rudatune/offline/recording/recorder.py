@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import os
 import threading
 import weakref
@@ -11,8 +10,8 @@ from pathlib import Path
 from types import FunctionType
 from typing import Any
 
-from rudatune.decision import printable
 from rudatune.devices import Device
+from rudatune.log import WarnOnce
 from rudatune.offline.recording.input_description import describe_inputs, name_of
 from rudatune.results.request import Request
 from rudatune.store.key_format import describe_key
@@ -20,15 +19,13 @@ from rudatune.store.misses import Miss, MissFile
 from rudatune.tunable_set import AnySet, TunableSet
 from rudatune.values.trees import children
 
-log = logging.getLogger("rudatune")
-
 _MOST_CANDIDATES = 50  # enough to tell one set from another
 
 _builders: weakref.WeakKeyDictionary[AnySet, tuple[str, tuple[Any, ...]]] = (
     weakref.WeakKeyDictionary()
 )
 _files: dict[Path, MissFile] = {}
-_warned: set[object] = set()
+_warn = WarnOnce()
 _lock = threading.Lock()
 
 
@@ -46,7 +43,7 @@ def sets_in(value: object) -> list[AnySet]:
 
 
 def record_miss(request: Request) -> None:
-    """Never fails the call: a trouble is one warning."""
+    """Never fails the call: an error is one warning."""
     if (path := request.settings.record) is None:
         return
     try:
@@ -56,9 +53,7 @@ def record_miss(request: Request) -> None:
                 _files[path] = MissFile(path)
             _files[path].add(miss)
     except Exception as error:  # also from the odd objects that inputs may hold
-        if (path, type(error)) not in _warned:
-            _warned.add((path, type(error)))
-            log.warning("%s", printable(f"cannot record {request} in {path}: {error}"))
+        _warn((path, type(error)), f"cannot record {request} in {path}: {error}")
 
 
 def _miss_of(request: Request) -> Miss:

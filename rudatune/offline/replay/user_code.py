@@ -22,8 +22,8 @@ from rudatune.results.request import Request
 from rudatune.store.misses import Miss
 from rudatune.testing import FakeDevice
 from rudatune.tunable_set import AnySet
-from rudatune.tuner.local_tuner import Route, _tuners, intercept, route_through
-from rudatune.tuner.resolver import untuned_choices
+from rudatune.tuner.local_tuner import tuners as live_tuners
+from rudatune.tuner.routes import Route, intercept, untuned_route
 
 _SET_MAKING = {"TunableSet", "with_", "with_space"}
 
@@ -77,7 +77,7 @@ def find_tuner(miss: Miss, named: Sequence[Source]) -> LocalTuner:
     """One of another version will do: it is today's version that needs results."""
     own = [value for value in _values(named) if isinstance(value, LocalTuner)]
     if tuners := [each for each in own if each.name == miss.tuner] or [
-        each for each in list(_tuners.values()) if each.name == miss.tuner and named
+        each for each in list(live_tuners.values()) if each.name == miss.tuner and named
     ]:
         return max(tuners, key=lambda tuner: tuner.version == miss.version)
     raise ValueError(
@@ -173,7 +173,7 @@ def _set_of_call(
     def route(request: Request) -> Route:
         if (request.address.tuner, request.address.set_name) == (miss.tuner, miss.set_name):
             raise _Executed(request.tunables)
-        return route_through(request.tunables, untuned_choices(request, None))
+        return untuned_route(request)
 
     try:
         inspect.signature(function).bind(*inputs)

@@ -10,7 +10,7 @@ import attrs
 import numpy as np
 
 from rudatune.devices.arrays import adapter_for
-from rudatune.devices.arrays.blueprints import Blueprint, blueprint_of, default_stream_like
+from rudatune.devices.arrays.array_specs import ArraySpec, array_spec_of, default_stream_like
 from rudatune.tuning.processes.pickling import pickle_for_child
 from rudatune.tuning.trial.copies import ALIGNMENT_KEPT, overlapping
 from rudatune.values.spans import Span, span_of
@@ -18,23 +18,23 @@ from rudatune.values.spans import Span, span_of
 _LAST_BUILT_IN_STREAM = 2  # handles up to this name default streams, in every process
 
 
-class _Stretch(NamedTuple):
+class _Region(NamedTuple):
     """Memory in which some arrays overlap."""
 
     data: bytes
     misalignment: int
-    arrays: dict[int, tuple[Blueprint, int]]  # by number: the array, and its offset in `data`
+    arrays: dict[int, tuple[ArraySpec, int]]  # by number: the array, and its offset in `data`
 
 
 @attrs.frozen
-class Parcel:
+class ArrayPickle:
     """A pickle whose arrays travel apart, as raw memory, from whatever device they are on."""
 
     _payload: bytes
-    _stretches: list[_Stretch]
+    _regions: list[_Region]
 
     @staticmethod
-    def of(value: object, stream: int | None) -> Parcel:
+    def of(value: object, stream: int | None) -> ArrayPickle:
         """A stream means nothing in another process, so each becomes the default one there."""
         spans: dict[int, Span] = {}
         handles = {stream}
@@ -52,12 +52,14 @@ class Parcel:
             return "array", id(part)
 
         payload = pickle_for_child(value, stand_in)
-        return Parcel(payload, [_pack(group, stream) for group in overlapping([*spans.values()])])
+        return ArrayPickle(
+            payload, [_pack(group, stream) for group in overlapping([*spans.values()])]
+        )
 
     def open(self) -> Any:
         arrays: dict[int, Any] = {}
-        for stretch in self._stretches:
-            arrays |= _unpack(stretch)
+        for region in self._regions:
+            arrays |= _unpack(region)
 
         class Unpickler(pickle.Unpickler):
             def persistent_load(self, name: Any) -> Any:
@@ -66,24 +68,24 @@ class Parcel:
         return Unpickler(io.BytesIO(self._payload)).load()
 
 
-def _pack(spans: list[Span], stream: int | None) -> _Stretch:
+def _pack(spans: list[Span], stream: int | None) -> _Region:
     first, size = spans[0], max(span.high for span in spans) - spans[0].low
     data = first.adapter.memory(first.array, stream).read(first.low, size).tobytes()
-    arrays = {id(s.array): (blueprint_of(s.array), s.address - first.low) for s in spans}
-    return _Stretch(data, first.low % ALIGNMENT_KEPT, arrays)
+    arrays = {id(s.array): (array_spec_of(s.array), s.address - first.low) for s in spans}
+    return _Region(data, first.low % ALIGNMENT_KEPT, arrays)
 
 
-def _unpack(stretch: _Stretch) -> dict[int, Any]:
-    blueprints = [blueprint for blueprint, _ in stretch.arrays.values()]
+def _unpack(region: _Region) -> dict[int, Any]:
+    array_specs = [array_spec for array_spec, _ in region.arrays.values()]
     # Each library views only its own buffers, and any can view a NumPy one's memory.
-    owner = next((each for each in blueprints if each.library != "numpy"), blueprints[0])
-    buffer = owner.allocate(len(stretch.data) + ALIGNMENT_KEPT)
+    owner = next((each for each in array_specs if each.library != "numpy"), array_specs[0])
+    buffer = owner.allocate(len(region.data) + ALIGNMENT_KEPT)
     adapter = adapter_for(buffer)
     assert adapter is not None
-    start = (stretch.misalignment - adapter.address(buffer)) % ALIGNMENT_KEPT
-    data = np.frombuffer(stretch.data, np.uint8)
+    start = (region.misalignment - adapter.address(buffer)) % ALIGNMENT_KEPT
+    data = np.frombuffer(region.data, np.uint8)
     adapter.memory(buffer, None).write(adapter.address(buffer) + start, data)
     return {
-        number: blueprint.build(buffer, start + offset)
-        for number, (blueprint, offset) in stretch.arrays.items()
+        number: array_spec.build(buffer, start + offset)
+        for number, (array_spec, offset) in region.arrays.items()
     }

@@ -33,13 +33,20 @@ _PR_SET_PDEATHSIG = 1
 class ChildDied(Exception):
     """The message says how, in words that follow "the process"."""
 
+    def __init__(self, how: str, *, was_killed: bool = False) -> None:
+        super().__init__(how)
+        self.was_killed = was_killed  # by SIGKILL, which is what the OOM killer sends
+
 
 class ChildHung(ChildDied):
-    pass
+    """It was ended at a time limit."""
 
 
 class Child:
-    """Start it from a thread that outlives it. Raises `OSError` if no process can be started."""
+    """The parent's handle on one child.
+
+    Start it from a thread that outlives it. Raises `OSError` if no process can be started.
+    """
 
     def __init__(self) -> None:
         if getattr(sys, "frozen", False) or not sys.executable:
@@ -85,7 +92,8 @@ class Child:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._process.wait(1)  # for its own exit status, not that of our kill
             self.close()
-            raise ChildDied(describe_exit(self._process.returncode))
+            status = self._process.returncode
+            raise ChildDied(describe_exit(status), was_killed=status == -9)
         self.close()
         raise ChildHung(f"was ended at the time limit of {limit:g} s")
 
@@ -129,7 +137,7 @@ def serve() -> None:
     """The child's side. It ends when the parent closes the pipe, or dies."""
     requests, replies = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
     sys.stdin = open(os.devnull)  # noqa: PTH123, SIM115 - for as long as the process lasts
-    become_disposable()
+    detach_child()
     replies.write(_READY)
     while (message := _receive(requests)) is not None:
         fn, args = pickle.loads(message)
@@ -140,7 +148,7 @@ def serve() -> None:
     os._exit(0)
 
 
-def become_disposable() -> None:
+def detach_child() -> None:
     """Print nothing, dump no core, and die with the parent even in the middle of a hang."""
     nowhere = os.open(os.devnull, os.O_WRONLY)
     os.dup2(nowhere, 1)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import faulthandler
 import functools
-import logging
 import os
 import select
 import signal
@@ -14,59 +13,58 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from rudatune import settings
-from rudatune.decision import Status, printable
+from rudatune.decision import Status
 from rudatune.devices import Device
-from rudatune.results.history import IN_ISOLATION
+from rudatune.log import WarnOnce
 from rudatune.results.request import Request
+from rudatune.store.record import Cause
 from rudatune.tunable import AnyTunable, Configured
-from rudatune.tuning.processes.array_pickle import Parcel
+from rudatune.tuning.processes.array_pickle import ArrayPickle
 from rudatune.tuning.processes.child import (
     START_LIMIT_SECONDS,
     Child,
     ChildDied,
     ChildHung,
     adopt_settings,
-    become_disposable,
     describe_exit,
+    detach_child,
 )
 from rudatune.tuning.trial.copies import Inputs, TrialCopies
-from rudatune.tuning.trial.runner import Fault, describe_error
-
-log = logging.getLogger("rudatune")
+from rudatune.tuning.trial.runner import Disqualified, describe_error
 
 LIMIT_SECONDS = 20.0
-PATIENCE = 10  # times the longest run that ended, if that is more than the limit
+LIMIT_RATIO = 10  # times the longest run that ended, if that is more than the limit
 
-Verdict = tuple[Status, str] | None
+Harm = tuple[Status, str] | None  # what a run did that must not happen in the caller's process
 
 
 class _CannotSend(Exception):
-    pass
+    """The inputs or the candidate cannot be pickled, or unpickled in the child."""
 
 
 class Isolation:
-    """A child serves until a candidate harms it. It only vets: what passes is then run as usual."""
+    """One child runs the candidates until one harms it. Those that pass then run as usual."""
 
-    def __init__(self, request: Request, inputs: Inputs, beat: Callable[[], None]) -> None:
-        self._request, self._inputs, self._beat = request, inputs, beat
+    def __init__(self, request: Request, inputs: Inputs, heartbeat: Callable[[], None]) -> None:
+        self._request, self._inputs, self._heartbeat = request, inputs, heartbeat
         self._child: Child | None = None
         self._runs_in_child = 0
         self._longest = 0.0
-        self._trouble: str | None = None  # why the inputs cannot be sent
-        self._has_warned = False
+        self._unsendable: str | None = None  # why the inputs cannot be sent
+        self._warn = WarnOnce()
 
-    def vet(self, tunable: AnyTunable) -> None:
-        """Raises `Fault` if it crashes, hangs, loses the device or writes out of bounds."""
+    def run(self, tunable: AnyTunable) -> None:
+        """Raises `Disqualified` if it crashes, hangs, loses the device or writes out of bounds."""
         try:
             try:
-                verdict = self._run_in_child(tunable)
-            except _CannotSend as trouble:
-                verdict = self._run_unsent(tunable, str(trouble))
+                harm = self._run_in_child(tunable)
+            except _CannotSend as error:
+                harm = self._run_unsent(tunable, str(error))
         except ChildDied as death:
-            verdict = "failed", str(death)
-        if verdict is not None:
+            harm = "failed", str(death)
+        if harm is not None:
             self.close()
-            raise Fault(verdict[0], f"{IN_ISOLATION} {verdict[1]}")
+            raise Disqualified(harm[0], f"its isolated run {harm[1]}", Cause.ISOLATED_RUN)
 
     def close(self) -> None:
         if self._child is not None:
@@ -76,14 +74,14 @@ class Isolation:
     @property
     def _limit(self) -> float:
         asked = self._request.settings.isolate
-        return max(LIMIT_SECONDS, PATIENCE * self._longest) if asked is True else asked
+        return max(LIMIT_SECONDS, LIMIT_RATIO * self._longest) if asked is True else asked
 
-    def _run_in_child(self, tunable: AnyTunable) -> Verdict:
+    def _run_in_child(self, tunable: AnyTunable) -> Harm:
         child = self._started_child()
         self._send(child, _load_candidate, _maker_of(tunable))
         started = time.monotonic()
         try:
-            verdict: Verdict = child.call(_run_loaded, limit=self._limit, while_waiting=self._beat)
+            harm: Harm = child.call(_run_loaded, limit=self._limit, while_waiting=self._heartbeat)
         except ChildDied as death:
             if isinstance(death, ChildHung) or not self._runs_in_child:
                 raise
@@ -91,11 +89,11 @@ class Isolation:
             return self._run_in_child(tunable)
         self._runs_in_child += 1
         self._longest = max(self._longest, time.monotonic() - started)
-        return verdict
+        return harm
 
     def _started_child(self) -> Child:
-        if self._trouble is not None:
-            raise _CannotSend(self._trouble)
+        if self._unsendable is not None:
+            raise _CannotSend(self._unsendable)
         if self._child is None:
             spec = self._request.spec
             try:
@@ -104,42 +102,40 @@ class Isolation:
                 self._send(self._child, _load_inputs, (self._inputs, spec.read_only, spec.reset))
             except (OSError, _CannotSend) as error:
                 self.close()
-                self._trouble = str(error)
-                raise _CannotSend(self._trouble) from None
+                self._unsendable = str(error)
+                raise _CannotSend(self._unsendable) from None
         return self._child
 
     def _send(self, child: Child, load: Callable[[Any], None], value: object) -> None:
         try:
-            parcel = Parcel.of(value, self._request.stream)
-            trouble = child.call(
-                _open, load, parcel, limit=START_LIMIT_SECONDS, while_waiting=self._beat
+            pickled = ArrayPickle.of(value, self._request.stream)
+            reason = child.call(
+                _open, load, pickled, limit=START_LIMIT_SECONDS, while_waiting=self._heartbeat
             )
         except ChildDied as death:
             self.close()
-            trouble = f"the child process {death}"
+            reason = f"the child process {death}"
         except Exception as error:
-            trouble = describe_error(error)
-        if trouble is not None:
-            raise _CannotSend(trouble)
+            reason = describe_error(error)
+        if reason is not None:
+            raise _CannotSend(reason)
 
-    def _run_unsent(self, tunable: AnyTunable, trouble: str) -> Verdict:
+    def _run_unsent(self, tunable: AnyTunable, reason: str) -> Harm:
         """A fork needs no pickle. It is the second choice: it inherits locks, but no threads."""
         if self._request.device.kind == "cpu" and hasattr(os, "fork"):
             with contextlib.suppress(OSError):
                 return self._run_in_fork(tunable)
-        if not self._has_warned:
-            self._has_warned = True
-            message = f"cannot isolate {tunable.name!r} in {self._request}, so it runs here"
-            log.warning("%s", printable(f"{message}: {trouble}"))
+        message = f"cannot isolate {tunable.name!r} in {self._request}, so it runs here"
+        self._warn("unsent", f"{message}: {reason}")
         return None
 
-    def _run_in_fork(self, tunable: AnyTunable) -> Verdict:
+    def _run_in_fork(self, tunable: AnyTunable) -> Harm:
         spec, (reading, writing) = self._request.spec, os.pipe()
         with os.fdopen(reading, "rb", 0) as replies, os.fdopen(writing, "wb", 0) as reply:
             if (process := os.fork()) == 0:
                 try:
                     faulthandler.disable()
-                    become_disposable()
+                    detach_child()
                     adopt_settings(settings.configured())
                     _load_device(self._request.device)
                     _load_inputs((self._inputs, spec.read_only, spec.reset))
@@ -151,7 +147,7 @@ class Isolation:
             deadline, text = time.monotonic() + self._limit, None
             try:
                 while text is None and (left := deadline - time.monotonic()) > 0:
-                    self._beat()
+                    self._heartbeat()
                     if select.select([replies], [], [], min(left, 0.25))[0]:
                         text = replies.read(4096).decode(errors="replace")
             finally:
@@ -181,9 +177,9 @@ def _itself(value: Any) -> Any:
 _loaded: dict[str, Any] = {}
 
 
-def _open(load: Callable[[Any], None], parcel: Parcel) -> str | None:
+def _open(load: Callable[[Any], None], pickled: ArrayPickle) -> str | None:
     try:
-        load(parcel.open())
+        load(pickled.open())
     except Exception as error:
         return describe_error(error)
     return None
@@ -202,7 +198,7 @@ def _load_candidate(make: Callable[[], Any]) -> None:
     _loaded["make"] = make
 
 
-def _run_loaded() -> Verdict:
+def _run_loaded() -> Harm:
     copies = _loaded["copies"]
     with _loaded["device"]._backend.stopwatch(None, copies.originals, False) as stopwatch:
         try:

@@ -1,4 +1,4 @@
-"""Running `prepare` calls in this process and, where they pay for their start, in workers."""
+"""Running `prepare` calls in this process and, where that saves time, in workers."""
 
 from __future__ import annotations
 
@@ -8,9 +8,10 @@ import time
 from collections import deque
 from collections.abc import Callable, Mapping
 
+from rudatune.store.record import Cause
 from rudatune.tuning.processes.child import START_LIMIT_SECONDS, Child, ChildDied
 from rudatune.tuning.processes.pickling import pickle_for_child
-from rudatune.tuning.trial.runner import Fault
+from rudatune.tuning.trial.runner import Disqualified
 
 Job = Callable[[], object]
 
@@ -23,7 +24,7 @@ _POLL_SECONDS = 0.05
 class Workers:
     """The calling thread is the first of `count` workers, so a start-up never delays anything.
 
-    Each of the others is a process, fed by a thread. None is busy once `run` has returned.
+    Each of the others is a process, served by a thread. None is busy once `run` has returned.
     """
 
     def __init__(self, count: int) -> None:
@@ -33,7 +34,7 @@ class Workers:
         self._children: list[Child] = []
         self._queue: deque[tuple[str, Job]] = deque()
         self._own: deque[tuple[str, Job]] = deque()  # those that no other process could do
-        self._ended: deque[tuple[str, Fault | None]] = deque()
+        self._ended: deque[tuple[str, Disqualified | None]] = deque()
         self._running = self._starting = self._upcoming = 0
         self._jobs_timed, self._seconds_timed = 0, 0.0
         self._job_started: float | None = None
@@ -43,12 +44,12 @@ class Workers:
         self,
         jobs: Mapping[str, Job],
         upcoming: int,
-        run_here: Callable[[Job], Fault | None],
-        report: Callable[[str, Fault | None], bool],
+        run_here: Callable[[Job], Disqualified | None],
+        report: Callable[[str, Disqualified | None], bool],
     ) -> None:
         """Run the jobs, the first one here. About `upcoming` more will follow in later calls.
 
-        `report(name, fault)` hears of each as it ends, and returns whether to start any more.
+        `report(name, failure)` hears of each as it ends, and returns whether to start any more.
         """
         first, *others = jobs.items()
         with self._changed:
@@ -58,7 +59,10 @@ class Workers:
             self._changed.notify_all()
         while len(self._threads) < min(self._count - 1, len(others)):
             thread = threading.Thread(
-                target=self._feed, args=[len(self._threads) + 1], name="rudatune feed", daemon=True
+                target=self._serve_worker,
+                args=[len(self._threads) + 1],
+                name="rudatune worker",
+                daemon=True,
             )
             thread.start()
             self._threads.append(thread)
@@ -78,7 +82,9 @@ class Workers:
             thread.join(5)
 
     def _step(
-        self, run_here: Callable[[Job], Fault | None], report: Callable[[str, Fault | None], bool]
+        self,
+        run_here: Callable[[Job], Disqualified | None],
+        report: Callable[[str, Disqualified | None], bool],
     ) -> bool:
         while self._ended:
             if not report(*self._ended.popleft()):
@@ -93,15 +99,15 @@ class Workers:
                 return bool(is_busy or self._ended)
             name, job = (self._own or self._queue).popleft()
             self._job_started = started = time.monotonic()
-        fault = run_here(job)
+        failure = run_here(job)
         with self._changed:
             self._job_started = None
             self._jobs_timed += 1
             self._seconds_timed += time.monotonic() - started
-            self._ended.append((name, fault))
+            self._ended.append((name, failure))
         return True
 
-    def _pays(self, worker: int) -> bool:
+    def _is_worth_starting(self, worker: int) -> bool:
         """Whether the work in sight, judged by the jobs run here so far, is worth this worker."""
         running = 0 if self._job_started is None else time.monotonic() - self._job_started
         if len(self._queue) < worker or self._seconds_timed + running < EVIDENCE_SECONDS:
@@ -109,7 +115,7 @@ class Workers:
         each = (self._seconds_timed + running) / max(self._jobs_timed + bool(running), 1)
         return each * (len(self._queue) + self._upcoming) >= worker * WORK_PER_WORKER_SECONDS
 
-    def _feed(self, worker: int) -> None:
+    def _serve_worker(self, worker: int) -> None:
         while (child := self._start(worker)) is not None:
             try:
                 while self._give_a_job(child):
@@ -119,9 +125,9 @@ class Workers:
                 continue
 
     def _start(self, worker: int) -> Child | None:
-        """Waits until it pays. `None` if it never does, or if jobs cannot be sent."""
+        """Waits until the work justifies it. `None` if it never does, or if jobs cannot be sent."""
         with self._changed:
-            while not (self._is_closed or self._pays(worker)):
+            while not (self._is_closed or self._is_worth_starting(worker)):
                 self._changed.wait(_POLL_SECONDS if self._queue else None)
             if self._is_closed:
                 return None
@@ -150,21 +156,21 @@ class Workers:
                 return False
             name, job = self._queue.popleft()
             self._running += 1
-        fault, is_done = None, False
+        failure, is_done = None, False
         try:
             is_done = (data := _pickled(job)) is not None and child.call(_run, data)
         except ChildDied as death:
             # Perhaps it was killed for its memory, so a later process tries again.
-            is_killed = "SIGKILL" in str(death)
-            fault = Fault("failed", f"the process that prepared it {death}", passing=is_killed)
+            cause = Cause.MEMORY if death.was_killed else None
+            failure = Disqualified("failed", f"the process that prepared it {death}", cause)
             is_done = True
             raise
         finally:
             with self._changed:
                 self._running -= 1
                 if is_done:
-                    self._ended.append((name, fault))
-                else:  # the error may be the worker's own, so this process has the last word
+                    self._ended.append((name, failure))
+                else:  # the error may be the worker's own, so this process tries it too
                     self._own.append((name, job))
                 self._changed.notify_all()
         return True

@@ -6,8 +6,12 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, overload
 
+from rudatune.results.request import Request
+from rudatune.store.record import Record
 from rudatune.tunable import AnyTunable, Configured, Family, Tunable
 from rudatune.tunable_set import SetSpec
+
+MAX_UNTUNED_CHOICES = 100
 
 
 class Catalog(Sequence[AnyTunable]):
@@ -63,6 +67,14 @@ def guesses(spec: SetSpec, key: Any) -> Iterator[AnyTunable]:
             yield own
 
 
+def untuned_choices(request: Request, record: Record | None) -> tuple[str, ...]:
+    """The heuristic's choices, then the reference. Those that `record` shows broken are omitted."""
+    broken = {t.name for t in (record.trials if record else ()) if t.status in ("failed", "wrong")}
+    chosen = itertools.islice(guesses(request.spec, request.key), MAX_UNTUNED_CHOICES)
+    names = [tunable.name for tunable in chosen if tunable.name not in broken]
+    return tuple(dict.fromkeys([*names, request.spec.reference.name]))
+
+
 def family_of(spec: SetSpec, tunable: AnyTunable) -> Family | None:
     fn = tunable.fn
     if isinstance(fn, Configured) and spec.members.get(fn.family.name) is fn.family:
@@ -70,8 +82,8 @@ def family_of(spec: SetSpec, tunable: AnyTunable) -> Family | None:
     return None
 
 
-def seniority(spec: SetSpec, tunable: AnyTunable) -> tuple[int, int]:
-    """Sorts candidates in the order of their registration."""
+def registration_order(spec: SetSpec, tunable: AnyTunable) -> tuple[int, int]:
+    """A sort key: the order in which candidates were added to the set."""
     names, fn = list(spec.members), tunable.fn
     if isinstance(fn, Configured) and family_of(spec, tunable):
         return names.index(fn.family.name), fn.position

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from rudatune.results.request import Request
+from rudatune.store.record import Cause
 from rudatune.tunable import AnyTunable
 from rudatune.tunable_set import Outcome
 from rudatune.tuning.trial.compare import (
@@ -22,45 +23,45 @@ from rudatune.tuning.trial.compare import (
 )
 from rudatune.tuning.trial.copies import Inputs, TrialCopies
 from rudatune.tuning.trial.random_inputs import with_random_floats
-from rudatune.tuning.trial.runner import Fault, Runner, describe_error, is_out_of_memory
+from rudatune.tuning.trial.runner import Disqualified, Runner, describe_error, is_out_of_memory
 from rudatune.values.spans import Span, span_of
 from rudatune.values.trees import walk
 
 
 class Checker:
-    """The first candidate that gets through `run` is the reference for the rest."""
+    """Compares first runs. The first candidate that runs to its end is the reference."""
 
     def __init__(self, request: Request, runner: Runner, copies: TrialCopies) -> None:
         self._request = request
         self._runner = runner
-        self._exam = _Exam(request, runner, copies)
-        self._random_exam: _Exam | None = None
+        self._case = _TestCase(request, runner, copies)
+        self._random_case: _TestCase | None = None
         self.reference: str | None = None
 
     def run(self, tunable: AnyTunable) -> float:
-        """How long its first run took. Raises `Fault` if it fails, refuses or is wrong."""
+        """How long its first run took. Raises `Disqualified` if it fails, refuses or is wrong."""
         if self.reference is None:
-            seconds = self._exam.set_by(tunable)
-            if self._exam.proves_nothing:
-                self._random_exam = self._set_random_exam(tunable)
+            seconds = self._case.run_reference(tunable)
+            if self._case.proves_nothing:
+                self._random_case = self._make_random_case(tunable)
             self.reference = tunable.name
             return seconds
-        seconds = self._exam.sit(tunable)
-        if self._random_exam is not None:
+        seconds = self._case.check(tunable)
+        if self._random_case is not None:
             try:
                 with np.errstate(all="ignore"):
-                    self._random_exam.sit(tunable)
-            except Fault as fault:
-                if fault.status != "unsupported":  # it may refuse values that no caller has
-                    fault.reason += " (on random inputs)"
+                    self._random_case.check(tunable)
+            except Disqualified as failure:
+                if failure.status != "unsupported":  # it may refuse values that no caller has
+                    failure.reason += " (on random inputs)"
                     raise
         return seconds
 
-    def _set_random_exam(self, reference: AnyTunable) -> _Exam | None:
+    def _make_random_case(self, reference: AnyTunable) -> _TestCase | None:
         request = self._request
         for positive in (False, True):  # a logarithm or a root may need the second
             inputs = with_random_floats(
-                self._exam.copies.originals,
+                self._case.copies.originals,
                 request.stream,
                 request.settings.seed,
                 positive=positive,
@@ -68,20 +69,20 @@ class Checker:
             if inputs is None:
                 return None
             copies = TrialCopies(inputs, request.spec.read_only, request.stream)
-            exam = _Exam(request, self._runner, copies)
+            case = _TestCase(request, self._runner, copies)
             try:
                 with np.errstate(all="ignore"):
-                    exam.set_by(reference)
-            except Fault as fault:
-                if fault.is_fatal:
+                    case.run_reference(reference)
+            except Disqualified as failure:
+                if failure.cause is Cause.CONTEXT_LOST:
                     raise
                 continue
-            if not exam.proves_nothing:
-                return exam
+            if not case.proves_nothing:
+                return case
         return None
 
 
-class _Exam:
+class _TestCase:
     """One set of inputs, and the reference's answer to them."""
 
     def __init__(self, request: Request, runner: Runner, copies: TrialCopies) -> None:
@@ -93,7 +94,7 @@ class _Exam:
         self._scalar_tolerance = 0.0
         self._results: list[Span] = []  # like the arrays that a candidate will allocate
 
-    def set_by(self, reference: AnyTunable) -> float:
+    def run_reference(self, reference: AnyTunable) -> float:
         result, inputs, seconds = self._run(reference)
         if not self._spec.checked:
             return seconds
@@ -112,16 +113,16 @@ class _Exam:
         self._want = snapshot(values)
         return seconds
 
-    def sit(self, tunable: AnyTunable) -> float:
+    def check(self, tunable: AnyTunable) -> float:
         result, inputs, seconds = self._run(tunable)
         if self._spec.checked and (problem := self._judge(result, inputs)):
-            raise Fault("wrong", problem)
+            raise Disqualified("wrong", problem)
         return seconds
 
     def _run(self, tunable: AnyTunable) -> tuple[Any, Inputs, float]:
-        outcome = self._runner.first_run(tunable, self.copies, self._spoil_free_memory)
+        outcome = self._runner.first_run(tunable, self.copies, self._poison_free_memory)
         if self._spec.checked and (stray := self.copies.stray_write()):
-            raise Fault("wrong", stray)
+            raise Disqualified("wrong", stray)
         return outcome
 
     def _judge(self, result: Any, inputs: Inputs) -> str | None:
@@ -171,7 +172,7 @@ class _Exam:
                 return False
         return True
 
-    def _spoil_free_memory(self) -> None:
+    def _poison_free_memory(self) -> None:
         """Fill with NaN the memory that the allocator will hand out next.
 
         It may hold an earlier candidate's right answer, and would hide one left unwritten.

@@ -33,6 +33,8 @@ _CHUNK = 1 << 15
 
 @attrs.frozen(eq=False)
 class ArrayValue:
+    """An array of any library, with its elements on the host."""
+
     library: str
     dtype_name: str
     values: NDArray[Any]
@@ -72,6 +74,8 @@ class ArrayValue:
 
 @attrs.frozen
 class Container:
+    """What is compared of a container itself. Its parts have paths of their own."""
+
     kind: str
     length: int
 

@@ -24,8 +24,8 @@ _CHUNK_BYTES = 1 << 18
 Inputs = tuple[Any, ...]
 
 
-class Block:
-    """The copy of one stretch of memory, between two red zones. Its arrays overlap in it."""
+class Region:
+    """The copy of one range of memory, between two red zones. Its arrays overlap in it."""
 
     def __init__(self, spans: list[Span], stream: int | None) -> None:
         first = spans[0]
@@ -50,7 +50,7 @@ class Block:
     def restore(self) -> None:
         self.memory.copy(self.address, self.origin, self.size)
 
-    def paint_red_zones(self) -> None:
+    def fill_red_zones(self) -> None:
         self.memory.write(self.address - RED_ZONE_BYTES, _RED_ZONE)
         self.memory.write(self.address + self.size, _RED_ZONE)
 
@@ -88,7 +88,7 @@ class TrialCopies:
     def __init__(self, originals: Inputs, shared: Collection[int], stream: int | None) -> None:
         self.originals = originals
         self._paths: dict[int, str] = {}
-        self._has_state = False  # beyond the blocks: in containers, generators or objects
+        self._has_state = False  # beyond the regions: in containers, generators or objects
         spans, private = {}, set()
         for position, argument in enumerate(originals):
             for path, value, is_container in walk(argument, f"inputs[{position}]"):
@@ -100,8 +100,8 @@ class TrialCopies:
                         private.add(id(value))
         groups = list(overlapping(list(spans.values())))
         self.input_bytes = sum(max(span.high for span in group) - group[0].low for group in groups)
-        self.blocks = [
-            Block(group, stream)
+        self.regions = [
+            Region(group, stream)
             for group in groups
             if any(id(span.array) in private for span in group)
         ]
@@ -110,38 +110,38 @@ class TrialCopies:
 
     @property
     def is_changed_by_runs(self) -> bool:
-        return self._has_state or any(block.is_written for block in self.blocks)
+        return self._has_state or any(region.is_written for region in self.regions)
 
     def fresh(self) -> Inputs:
         """The inputs with everything restored, for a run that will be checked."""
-        for block in self.blocks:
-            block.restore()
-            block.paint_red_zones()
+        for region in self.regions:
+            region.restore()
+            region.fill_red_zones()
         self._views = {
-            id(span.array): block.view(span) for block in self.blocks for span in block.spans
+            id(span.array): region.view(span) for region in self.regions for span in region.spans
         }
         self._inputs = self._rebuilt()
         return self._inputs
 
     def again(self) -> Inputs:
         """The inputs for a timed run: only what some candidate writes is restored."""
-        for block in self.blocks:
-            if block.is_written:
-                block.restore()
+        for region in self.regions:
+            if region.is_written:
+                region.restore()
         return self._rebuilt() if self._has_state else self._inputs
 
     def note_writes(self) -> None:
-        for block in self.blocks:
-            block.note_writes()
+        for region in self.regions:
+            region.note_writes()
 
     def stray_write(self) -> str | None:
-        for block in self.blocks:
-            if place := block.stray_write():
-                return f"wrote {place} {self._paths[id(block.spans[0].array)]}"
+        for region in self.regions:
+            if place := region.stray_write():
+                return f"wrote {place} {self._paths[id(region.spans[0].array)]}"
         return None
 
     def holds(self, span: Span) -> bool:
-        return any(0 <= span.low - block.address < block.size for block in self.blocks)
+        return any(0 <= span.low - region.address < region.size for region in self.regions)
 
     def _rebuilt(self) -> Inputs:
         return tuple(rebuild(self.originals, self._copy_of, {}))

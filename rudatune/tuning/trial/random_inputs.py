@@ -22,20 +22,20 @@ def with_random_floats(
     refilled = copies.fresh()
     generator = np.random.default_rng(seed)
     found = False
-    for block in copies.blocks:
-        floats = [span for span in block.spans if span.dtype_name in TOLERANCES]
+    for region in copies.regions:
+        floats = [span for span in region.spans if span.dtype_name in TOLERANCES]
         if not floats:
             continue
         found = True
-        data = block.memory.read(block.address, block.size)
+        data = region.memory.read(region.address, region.size)
         for span in floats:
             values = _draw(generator, span.shape, positive)
             if span.dtype_name.startswith("complex"):
                 values = values + 1j * _draw(generator, span.shape, positive)
             elif span.dtype_name == "bfloat16":
                 values = np.asarray(values).view(np.uint32) >> 16
-            span.view_in(data, block.origin)[...] = values
-        block.memory.write(block.address, data)
+            span.view_in(data, region.origin)[...] = values
+        region.memory.write(region.address, data)
     return refilled if found else None
 
 

@@ -13,31 +13,26 @@ from typing import Any, TypeVar
 from rudatune.decision import Status
 from rudatune.devices.device import Stopwatch
 from rudatune.errors import Unsupported
-from rudatune.locking.tuning_lock import Claim
-from rudatune.results.history import LOST_THE_DEVICE
+from rudatune.store.record import Cause
 from rudatune.tunable import AnyTunable, function_of
-from rudatune.tuning.timing.rotation import Rotation
+from rudatune.tuning.progress import Monitor
 from rudatune.tuning.trial.copies import Inputs, TrialCopies
+from rudatune.tuning.trial.rotation import Rotation
 
 T = TypeVar("T")
 
-FIRST_RUN_PATIENCE_SECONDS = 0.5
+FIRST_RUN_EXPECTED_SECONDS = 0.5
 MAX_REASON_LENGTH = 500
 _MAX_RETAKES = 3
 
 
-class Fault(Exception):
-    """A candidate is out of this tuning. It holds only text, so it keeps no array alive."""
+class Disqualified(Exception):
+    """A candidate is out of this tuning. It holds no other error, so it keeps no array alive."""
 
-    def __init__(self, status: Status, reason: str, *, passing: bool = False) -> None:
+    def __init__(self, status: Status, reason: str, cause: Cause | None = None) -> None:
         super().__init__(reason)
         self.status: Status = status
-        self.reason = reason[:MAX_REASON_LENGTH]
-        self.passing = passing  # it may well work another time
-
-    @property
-    def is_fatal(self) -> bool:
-        return self.reason.startswith(LOST_THE_DEVICE)
+        self.reason, self.cause = reason[:MAX_REASON_LENGTH], cause
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -55,21 +50,24 @@ def describe_error(error: BaseException) -> str:
 
 
 class Runner:
+    """Calls the author's code for one tuning, and turns its errors into `Disqualified`."""
+
     def __init__(
-        self, stopwatch: Stopwatch, claim: Claim, reset: Callable[[], object] | None
+        self, stopwatch: Stopwatch, monitor: Monitor, reset: Callable[[], object] | None
     ) -> None:
-        self.stopwatch = stopwatch
-        self._claim = claim
-        self._reset = reset
+        self.stopwatch, self.monitor, self._reset = stopwatch, monitor, reset
+        self._has_run = False
         self._calls: dict[str, int] = {}  # per sample
         self._longest: dict[str, float] = {}  # on the wall clock
 
-    def prepare(self, job: Callable[[], object]) -> Fault | None:
+    def prepare(self, job: Callable[[], object]) -> Disqualified | None:
         try:
-            with self._claim.turn.calling(FIRST_RUN_PATIENCE_SECONDS):
+            with self.monitor.in_authors_code(FIRST_RUN_EXPECTED_SECONDS):
                 self._twice_if_short_of_memory(lambda: self._guard(operator.call, job))
-        except Fault as fault:  # made anew, since its traceback would keep the inputs alive
-            return Fault(fault.status, fault.reason, passing=fault.passing)
+        except (
+            Disqualified
+        ) as failure:  # made anew, since its traceback would keep the inputs alive
+            return Disqualified(failure.status, failure.reason, failure.cause)
         return None
 
     def first_run(
@@ -81,37 +79,36 @@ class Runner:
             inputs = copies.fresh()
             self._reset_outside()
             before()
-            with self._claim.turn.calling(FIRST_RUN_PATIENCE_SECONDS):
+            with self.monitor.in_authors_code(FIRST_RUN_EXPECTED_SECONDS):
                 fn = self._guard(function_of, tunable)
                 result, seconds = self._guard(self.stopwatch.run, functools.partial(fn, *inputs))
             return result, inputs, seconds
 
-        started = time.monotonic()
+        self._has_run, started = True, time.monotonic()
         try:
             outcome = self._twice_if_short_of_memory(attempt)
-        except Fault as fault:
-            if not fault.is_fatal:
+        except Disqualified as failure:
+            if failure.cause is not Cause.CONTEXT_LOST:
                 copies.fresh()  # it may have written anything before it raised
             raise
         finally:
-            self._claim.beat()
+            self.monitor.heartbeat()
         self._longest[tunable.name] = time.monotonic() - started
         copies.note_writes()
         return outcome
 
     def sample(self, tunable: AnyTunable, copies: TrialCopies | Rotation) -> float:
         """The time of one call. A sample during which another tuning ran is taken again."""
-        turn = self._claim.turn
         for _ in range(_MAX_RETAKES):
-            interruptions = turn.interruptions
+            interruptions = self.monitor.interruptions
             try:
-                with turn.calling(1 + 5 * self._longest[tunable.name]):
+                with self.monitor.in_authors_code(1 + 5 * self._longest[tunable.name]):
                     seconds = self._twice_if_short_of_memory(
                         functools.partial(self._time_calls, tunable, copies)
                     )
             finally:
-                self._claim.beat()
-            if turn.interruptions == interruptions:
+                self.monitor.heartbeat()
+            if self.monitor.interruptions == interruptions:
                 break
         return seconds
 
@@ -126,12 +123,12 @@ class Runner:
             times.append(self._guard(self.stopwatch.time, call))
             if len(times) <= 2:
                 self._calls[tunable.name] = self.stopwatch.calls_per_sample(min(times))
-        # The middle half leaves out hiccups, and its mean is finer than one tick of the clock.
+        # The middle half leaves out outliers, and its mean is finer than one tick of the clock.
         quarter = len(times) // 4
         return statistics.fmean(sorted(times)[quarter : -quarter or (len(times) + 1) // 2])
 
     def finish(self) -> None:
-        if self._longest or self._claim.turn.calls:
+        if self._has_run:
             self._reset_outside()
 
     def _reset_outside(self) -> None:
@@ -139,23 +136,23 @@ class Runner:
             self._reset()
 
     def _guard(self, action: Callable[[Any], T], argument: Any) -> T:
-        """Turns the error of a candidate's own code into a `Fault`."""
+        """Turns the error of a candidate's own code into a `Disqualified`."""
         try:
             return action(argument)
         except Unsupported as refusal:
-            verdict: tuple[Status, str, bool] = ("unsupported", str(refusal), False)
+            verdict: tuple[Status, str, Cause | None] = ("unsupported", str(refusal), None)
         except Exception as error:
+            cause = Cause.MEMORY if is_out_of_memory(error) else None
+            verdict = ("failed", describe_error(error), cause)
             if lost := self.stopwatch.why_lost():
-                verdict = ("failed", f"{LOST_THE_DEVICE}: {lost}", False)
-            else:
-                verdict = ("failed", describe_error(error), is_out_of_memory(error))
-        raise Fault(verdict[0], verdict[1], passing=verdict[2])
+                verdict = ("failed", f"lost the device: {lost}", Cause.CONTEXT_LOST)
+        raise Disqualified(*verdict)  # outside the handler, so that the error's frames are freed
 
     def _twice_if_short_of_memory(self, attempt: Callable[[], T]) -> T:
         try:
             return attempt()
-        except Fault as fault:
-            if not fault.passing:
+        except Disqualified as failure:
+            if failure.cause is not Cause.MEMORY:
                 raise
         gc.collect()
         return attempt()

@@ -12,7 +12,7 @@ import pytest
 
 from rudatune import Space, TunableSet, TuningError, Unsupported
 from rudatune.tuning.processes import isolation
-from rudatune.tuning.processes.array_pickle import Parcel
+from rudatune.tuning.processes.array_pickle import ArrayPickle
 from tests.scripted import Lab, double, fail, one_key, ramp, refuse, statuses, trial_of
 
 
@@ -102,7 +102,7 @@ def test_a_parcel_keeps_strides_alignment_and_overlap():
     base = ramp(64)
     sent = {"a": base[1:33].reshape(4, 8).T, "b": base[::-2], "none": base[:0], "n": 5}
     sent["b"].flags.writeable = False
-    got = Parcel.of(sent, None).open()
+    got = ArrayPickle.of(sent, None).open()
     for name in ("a", "b", "none"):
         np.testing.assert_array_equal(got[name], sent[name])
         assert got[name].strides == sent[name].strides
@@ -113,4 +113,4 @@ def test_a_parcel_keeps_strides_alignment_and_overlap():
 
 
 def test_a_parcel_swaps_the_callers_stream_for_the_default_one():
-    assert Parcel.of((0x7F00_0000, 3), 0x7F00_0000).open() == (0, 3)
+    assert ArrayPickle.of((0x7F00_0000, 3), 0x7F00_0000).open() == (0, 3)

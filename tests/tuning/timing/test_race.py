@@ -174,9 +174,9 @@ def test_spinning_threads_are_charged_to_nobody_and_not_awaited_in_every_round()
         stopwatch.is_spinning |= name == "blas"
         return seconds
 
-    rounds = Rounds(stopwatch, sample)
-    assert [rounds.first("blas"), rounds.first("threaded")] == [1 * MS, 1 * MS]
-    assert {rounds.next(["blas", "threaded"])["threaded"] for _ in range(30)} == {1 * MS}
+    rounds = Rounds(stopwatch)
+    assert [rounds.first("blas", sample), rounds.first("threaded", sample)] == [1 * MS, 1 * MS]
+    assert {rounds.next(["blas", "threaded"], sample)["threaded"] for _ in range(30)} == {1 * MS}
     assert stopwatch.waits <= 4
 
 

@@ -76,7 +76,7 @@ def test_with_no_memory_for_trials_the_call_is_untuned_and_a_later_one_tunes(
     make = [no_memory if short == "input_fn" else lambda x: (x,)]
     tunables = lab.set_of(TunableSet(one_key, lambda key, x: make[0](x)), a=2, b=1)
     with monkeypatch.context() as patch:
-        patch.setattr(copies, "Block", no_memory)
+        patch.setattr(copies, "Region", no_memory)
         assert lab.runs(tunables) == ["a"]
     assert not stored_files(cache_dir)
     make[0] = lambda x: (x,)

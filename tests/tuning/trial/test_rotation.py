@@ -5,9 +5,9 @@ import tracemalloc
 import numpy as np
 
 from rudatune import TunableSet
-from rudatune.tuning.timing import rotation
-from rudatune.tuning.timing.rotation import Rotation
+from rudatune.tuning.trial import rotation
 from rudatune.tuning.trial.copies import TrialCopies
+from rudatune.tuning.trial.rotation import Rotation
 from tests.scripted import Lab, one_key, ramp
 
 MB = 1 << 20

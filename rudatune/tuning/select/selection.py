@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -13,8 +13,8 @@ from rudatune.results.request import Request
 from rudatune.results.sources import HEURISTIC
 from rudatune.space import Positions
 from rudatune.tunable import AnyTunable, Family
-from rudatune.tuning.select.catalog import family_of, guesses, seniority
-from rudatune.tuning.select.explorer import Explorer
+from rudatune.tuning.select.catalog import family_of, guesses, registration_order
+from rudatune.tuning.select.space_search import SpaceSearch
 
 GUESSES_FIRST = 10  # of a heuristic's, before a search takes over
 # Compiles overlap only within a batch, and a search learns only between batches. The width does
@@ -26,8 +26,8 @@ FEWEST_BATCHES = 12
 _Entry = AnyTunable | tuple[Family, int | None]
 
 
-class Plan:
-    """The candidates that have no standing trial. The reference comes first, if it is one.
+class Selection:
+    """The candidates that `history` has no verdict on. The reference comes first, if it is one.
 
     Some are `listed`. If the spaces hold more than `max_trials`, a search chooses the rest.
     `widen` asks for more of a space that an earlier tuning finished with.
@@ -53,35 +53,32 @@ class Plan:
         self.is_searched = 0 < allowance < untried
         self.listed = self._list(allowance)
         configurations = sum(family_of(spec, tunable) is not None for tunable in self.listed)
-        self._searched = allowance - configurations if self.is_searched else 0
+        self._searched = self._left = allowance - configurations if self.is_searched else 0
+        self._search: SpaceSearch | None = None
 
     def __len__(self) -> int:
         return len(self.listed) + self._searched
 
-    def batches(self, seconds_of: Callable[[str], float | None]) -> Iterator[list[AnyTunable]]:
-        """Try each batch before asking for the next. `seconds_of` gives `None` for a failure."""
-        yield self.listed
-        if not (left := self._searched):
-            return
-        explorer = Explorer(self._pools, self._request.settings.seed)
-        for tunable in self._earlier:
-            explorer.observe(tunable, self._history.trials[tunable.name].seconds)
+    def next_batch(self, times: Iterable[tuple[AnyTunable, float | None]]) -> list[AnyTunable]:
+        """What to try after `listed`, given the last batch's times. `None` is a failure."""
+        if not self._left:
+            return []
+        if self._search is None:
+            self._search = SpaceSearch(self._pools, self._request.settings.seed)
+            times = [*((t, self._history.trials[t.name].seconds) for t in self._earlier), *times]
+        for tunable, seconds in times:
+            self._search.observe(tunable, seconds)
         width = 1
         if any(family.prepare for family in self._pools):
-            width = max(2, min(WIDEST_BATCH, left // FEWEST_BATCHES))
-        batch = self.listed
-        while left:
-            for tunable in batch:
-                explorer.observe(tunable, seconds_of(tunable.name))
-            if not (batch := explorer.suggest(min(width, left))):
-                return
-            left -= len(batch)
-            yield batch
+            width = max(2, min(WIDEST_BATCH, self._searched // FEWEST_BATCHES))
+        batch = self._search.suggest(min(width, self._left))
+        self._left -= len(batch)
+        return batch
 
-    def references(self, standing: list[AnyTunable]) -> list[AnyTunable]:
+    def references(self) -> list[AnyTunable]:
         """The reference, then those that may take its place, in the order of registration."""
-        others = sorted([*standing, *self.listed], key=lambda each: seniority(self._spec, each))
-        return [self._spec.reference, *others]
+        spec, others = self._spec, [*self._history.passed, *self.listed]
+        return [spec.reference, *sorted(others, key=lambda each: registration_order(spec, each))]
 
     def _candidates(self, wanted: list[Family]) -> list[_Entry]:
         """Those worth trying, in order, with configurations only of the `wanted` spaces."""
@@ -98,7 +95,7 @@ class Plan:
             if (family := family_of(spec, tunable)) is None:
                 found.append(tunable)
             elif family in wanted:
-                found.append((family, seniority(spec, tunable)[1]))
+                found.append((family, registration_order(spec, tunable)[1]))
         return found
 
     def _find_pools(self) -> dict[Family, Positions]:
@@ -112,7 +109,10 @@ class Plan:
         }
 
     def _is_pooled(self, tunable: AnyTunable) -> bool:
-        family, position = family_of(self._spec, tunable), seniority(self._spec, tunable)[1]
+        family, position = (
+            family_of(self._spec, tunable),
+            registration_order(self._spec, tunable)[1],
+        )
         if family is None or (pool := self._pools.get(family)) is None:
             return False
         return bool(pool[min(int(pool.searchsorted(position)), len(pool) - 1)] == position)

@@ -16,7 +16,7 @@ from rudatune.tunable import AnyTunable, Configured, Family
 from rudatune.tuning.select.search import Axis, Search
 
 
-class Explorer:
+class SpaceSearch:
     """One search over several spaces, each given with its positions in ascending order.
 
     Axes of one name are one axis, so that what a space shows about `tile` helps the others.

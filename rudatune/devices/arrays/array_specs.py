@@ -12,7 +12,9 @@ from rudatune.devices.arrays import adapter_for
 
 
 @attrs.frozen(kw_only=True)
-class Blueprint:
+class ArraySpec:
+    """An array's library, class, device, dtype, shape and strides."""
+
     library: str
     place: str
     kind: type
@@ -64,14 +66,14 @@ class Blueprint:
         return array
 
 
-def blueprint_of(array: Any) -> Blueprint:
+def array_spec_of(array: Any) -> ArraySpec:
     adapter = adapter_for(array)
     assert adapter is not None
     if isinstance(array, np.ndarray):
         flag = array.__array_interface__["data"][1] is False
     else:
         flag = getattr(array, "requires_grad", False) and array.is_leaf
-    return Blueprint(
+    return ArraySpec(
         library=adapter.library,
         place=adapter.place(array),
         kind=type(array),

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
+from rudatune.devices.cpu import ASSUMED_CACHE_BYTES
+from rudatune.results.request import Request
 from rudatune.tuning.trial.copies import Inputs, TrialCopies
 
 MEMORY_LIMIT_BYTES = 256 << 20
@@ -11,10 +13,18 @@ MAX_COPIES = 64
 _LINE_BYTES = 64
 
 
+def timed_copies(request: Request, copies: TrialCopies) -> TrialCopies | Rotation:
+    """The inputs for timed runs. A GPU needs no rotation: its stopwatch empties its cache."""
+    if not request.settings.cold_cache or request.device.kind != "cpu":
+        return copies
+    cache_bytes = request.device.properties.get("last_level_cache_bytes", ASSUMED_CACHE_BYTES)
+    return Rotation(copies, cache_bytes, request.stream)
+
+
 class Rotation:
     """Copies that together are twice the cache, since it does not evict strictly by age.
 
-    Small inputs would need too many, so a filler, read once per turn, makes up the rest. Inputs
+    Small inputs would need too many, so a filler, read once per cycle, makes up the rest. Inputs
     marked `read_only` are copied too, or they would stay warm.
     """
 
@@ -38,7 +48,7 @@ class Rotation:
             return inputs
         if self._next == 0:
             # All at once, because restoring a copy just before its use would warm it.
-            if any(block.is_written for block in self._main.blocks):
+            if any(region.is_written for region in self._main.regions):
                 self._restore()
             self._evict()
         copies, self._next = self._copies[self._next], (self._next + 1) % len(self._copies)
@@ -52,8 +62,8 @@ class Rotation:
 
     def _restore(self) -> None:
         for copies in self._copies:
-            for block in copies.blocks:
-                block.restore()
+            for region in copies.regions:
+                region.restore()
 
     def _evict(self) -> None:
         self._filler[::_LINE_BYTES].max(initial=0)

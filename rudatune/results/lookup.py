@@ -1,0 +1,101 @@
+"""Finding a key's result: in memory, then in the store, then in the shipped file."""
+
+from __future__ import annotations
+
+import enum
+
+import attrs
+
+from rudatune.decision import printable
+from rudatune.log import log
+from rudatune.results.cache import Entry, ResultCache
+from rudatune.results.request import Request
+from rudatune.results.shipped import Shipped
+from rudatune.settings import Settings
+from rudatune.store.choose import open_store
+from rudatune.store.memory import MemoryStore
+from rudatune.store.record import Address
+
+
+class State(enum.Enum):
+    FOUND = enum.auto()
+    STALE = enum.auto()  # it has a winner, but the toolchain or the set has changed since
+    MISSING = enum.auto()
+
+
+@attrs.frozen
+class Lookup:
+    """What is known about a key. A `MISSING` one may still have an entry that lists failures."""
+
+    state: State
+    entry: Entry | None = None
+
+
+class Results:
+    """All that one tuner knows: a cache for each store that it has used, and its shipped file."""
+
+    def __init__(self, shipped: Shipped | None) -> None:
+        self._shipped = shipped
+        self._shipped_entries: dict[Address, Entry] = {}
+        self._caches: dict[object, ResultCache] = {}
+        self._off_cache = ResultCache(MemoryStore())  # what `tune` finds in the mode "off"
+
+    def store_cache(self, settings: Settings) -> ResultCache:
+        """For the store that the settings name, whatever the mode."""
+        place = "memory" if settings.store == "memory" else (settings.store, settings.cache_folder)
+        if place not in self._caches:
+            self._caches.setdefault(place, ResultCache(open_store(settings)))
+        return self._caches[place]
+
+    def cache(self, settings: Settings) -> ResultCache:
+        return self._off_cache if settings.mode == "off" else self.store_cache(settings)
+
+    def all_caches(self, settings: Settings) -> list[ResultCache]:
+        return [self.store_cache(settings), self._off_cache]
+
+    def look_up(self, request: Request, *, stale_ok: bool = False, reload: bool = True) -> Lookup:
+        """Runs no candidate. With `stale_ok`, a stale result ends the search as a current one does.
+
+        Without `reload` the store is not asked.
+        """
+        cache = self.cache(request.settings)
+        wanted = (State.FOUND, State.STALE) if stale_ok else (State.FOUND,)
+        own = _classify(cache.get(request.address), request)
+        if reload and own.state not in wanted:
+            own = _classify(cache.reload(request.address), request)
+        if own.state in wanted:
+            return own
+        if own.state is State.STALE and own.entry.record.toolchain == request.toolchain:  # type: ignore[union-attr]
+            return own  # racing the edit against this winner is cheap, and beats a shipped result
+        return self._look_up_shipped(request) or own
+
+    def pin(self, request: Request, name: str) -> Entry:
+        if request.spec.find(name) is None:
+            known_names = ", ".join(request.spec.members)
+            raise ValueError(f"cannot pin {name!r}: the set has only {known_names}")
+        cache = self.store_cache(request.settings)
+        earlier = cache.reload(request.address)
+        record = earlier.record if earlier else request.empty_record()
+        for trial in record.trials:
+            if trial.name == name and trial.status == "wrong":
+                message = f"pinning {name!r}, which was wrong in {request}: {trial.reason}"
+                log.warning("%s", printable(message))
+        checked = {trial.name for trial in record.trials if trial.status == "ok"}
+        ranking = (name, *(other for other in record.ranking if other in checked - {name}))
+        pinned = attrs.evolve(record, ranking=ranking, pinned=True, finished=True)
+        return cache.save(pinned, "pinned")
+
+    def _look_up_shipped(self, request: Request) -> Lookup | None:
+        if self._shipped is None or request.settings.mode == "off":
+            return None
+        for record in self._shipped.matches(request):
+            entry = self._shipped_entries.setdefault(record.address, Entry(record, "shipped"))
+            if entry.winner_in(request):
+                return Lookup(State.FOUND, entry)
+        return None
+
+
+def _classify(entry: Entry | None, request: Request) -> Lookup:
+    if entry is None or entry.winner_in(request) is None:
+        return Lookup(State.MISSING, entry)
+    return Lookup(State.FOUND if entry.is_current(request) else State.STALE, entry)

@@ -1,0 +1,81 @@
+"""What each value of the setting `mode` does with a call that has no route.
+
+To add a mode, subclass `Mode`, and list it in `MODES` and in `rudatune.settings`.
+"""
+
+from __future__ import annotations
+
+import enum
+
+from rudatune.errors import NotTuned
+from rudatune.log import WarnOnce
+from rudatune.results.lookup import Lookup, Results, State
+from rudatune.results.request import Request
+from rudatune.tuner.key_watch import KeyWatch
+
+_HOW_TO_TUNE = (
+    "To tune it, run once with RUDATUNE_MODE=tune or call the tuner's tune(); or set "
+    "RUDATUNE_RECORD=FILE, and later run `rudatune tune FILE`."
+)
+
+
+class Action(enum.Enum):
+    """What to do about a key that has no result to follow."""
+
+    TUNE = enum.auto()
+    RUN_UNTUNED = enum.auto()
+
+
+class Mode:
+    """The mode `tune`, which the others vary. Each tuner has its own instance of each."""
+
+    follows_stale = False
+
+    def __init__(self, results: Results, key_watch: KeyWatch) -> None:
+        self._results, self._key_watch = results, key_watch
+        self._warn = WarnOnce()
+
+    def look_up(self, request: Request) -> Lookup:
+        return self._results.look_up(request, stale_ok=self.follows_stale)
+
+    def follows(self, found: Lookup) -> bool:
+        return found.state is State.FOUND or (found.state is State.STALE and self.follows_stale)
+
+    def without_result(self, request: Request) -> Action:
+        self._key_watch.note_miss(request)
+        return Action.TUNE
+
+
+class Frozen(Mode):
+    follows_stale = True
+
+    def look_up(self, request: Request) -> Lookup:
+        """A key is looked for in the store once, since nothing here will add it."""
+        is_new = self._topic(request) not in self._warn
+        return self._results.look_up(request, stale_ok=True, reload=is_new)
+
+    def without_result(self, request: Request) -> Action:
+        self._key_watch.note_miss(request)
+        self._warn(self._topic(request), f"{request} runs untuned. {_HOW_TO_TUNE}")
+        return Action.RUN_UNTUNED
+
+    def _topic(self, request: Request) -> object:
+        return self._results.cache(request.settings), request.address
+
+
+class Strict(Mode):
+    follows_stale = True
+
+    def without_result(self, request: Request) -> Action:
+        raise NotTuned(f"{request} is not tuned, and the mode is 'strict'. {_HOW_TO_TUNE}")
+
+
+class Off(Mode):
+    def look_up(self, request: Request) -> Lookup:
+        return Lookup(State.MISSING)
+
+    def without_result(self, request: Request) -> Action:
+        return Action.RUN_UNTUNED
+
+
+MODES = {"tune": Mode, "frozen": Frozen, "strict": Strict, "off": Off}
