@@ -12,7 +12,14 @@ Source = Literal["tuned", "stored", "shipped", "pinned"]
 
 @attrs.frozen
 class Trial:
-    """How one candidate fared. `seconds` is the time of one call, and `None` unless it is `ok`."""
+    """How one candidate fared in a tuning.
+
+    Attributes:
+        name: The candidate's name.
+        status: `"ok"`, `"unsupported"` (it refused), `"failed"` (it raised) or `"wrong"`.
+        seconds: The time of one call, and `None` unless it is `"ok"`.
+        reason: Why it is not `"ok"`, for people to read.
+    """
 
     name: str
     status: Status
@@ -22,7 +29,15 @@ class Trial:
 
 @attrs.frozen
 class Decision:
-    """The winner for one key, with the trials behind it. Prints as a table."""
+    """The winner for one key, with the trials behind it. It prints as a table.
+
+    Attributes:
+        key: What the set's key function returned.
+        winner: The name of the candidate that answers.
+        trials: One for each candidate that was tried.
+        finished: False if a budget cut the tuning short. `tune` then carries on.
+        source: `"tuned"` in this process, `"stored"`, `"shipped"` or `"pinned"`.
+    """
 
     key: Any
     winner: str

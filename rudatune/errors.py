@@ -6,7 +6,11 @@ from collections.abc import Mapping
 
 
 class Unsupported(Exception):
-    """Raised by a candidate, before it writes anything, to refuse these inputs."""
+    """Raised by a candidate, before it writes anything, to refuse these inputs.
+
+    Args:
+        reason: What the candidate needs, for people to read.
+    """
 
     def __init__(self, reason: str) -> None:
         super().__init__(reason)
@@ -14,7 +18,11 @@ class Unsupported(Exception):
 
 
 class TuningError(RuntimeError):
-    """No candidate could answer. `reasons` maps each candidate's name to why."""
+    """No candidate could answer.
+
+    Attributes:
+        reasons: Why not, by the candidate's name.
+    """
 
     def __init__(self, message: str, reasons: Mapping[str, str] | None = None) -> None:
         self.reasons = dict(reasons or {})
@@ -27,4 +35,7 @@ class NotTuned(TuningError):
 
 
 class DeviceLost(TuningError):
-    """A candidate cost the CUDA context. `reasons` names it; the process must be restarted."""
+    """A candidate faulted in its trial, and the CUDA context is lost. `reasons` names it.
+
+    Restart the process, which will skip that candidate, or tune with `isolate=True`.
+    """

@@ -15,10 +15,23 @@ MAX_POW2_FACTOR = 4
 def anchor(
     x: SupportsIndex, max: int | None = None, min: int | None = None, base: float | None = None
 ) -> int:
-    """Round `x` up to the next power of `base` (2), cap it at `max`, then raise it to `min`.
+    """Round a size up to a power, so that sizes near one another share a key.
 
-    0 and 1 are their own anchors. A fractional base gives finer buckets: the result is the
-    ceiling of the first power whose ceiling reaches `x`.
+    Args:
+        x: The size. 0 and 1 are their own anchors.
+        max: The result is capped at this.
+        min: The result is then raised to this.
+        base: 2 unless given. A fractional one gives finer buckets.
+
+    Returns:
+        The ceiling of the first power of `base` whose ceiling reaches `x`.
+
+    Raises:
+        ValueError: `x` is negative, or `base` is below 1.001.
+
+    Example:
+        >>> anchor(1000), anchor(1000, max=256), anchor(1000, base=4)
+        (1024, 256, 1024)
     """
     size = operator.index(x)
     if size < 0:
@@ -45,9 +58,21 @@ def _next_power(size: int, base: float) -> int:
 
 
 def stride_align(strides: Sequence[int], *, itemsize: int = 1) -> int:
-    """The exponent of the largest power of two that divides every stride but the last.
+    """Find how well an array's rows are aligned.
 
-    It counts bytes and is at most 10. Pass `itemsize` for strides given in elements.
+    Args:
+        strides: The array's strides. The last is ignored.
+        itemsize: The bytes of an element, for strides that are given in elements.
+
+    Returns:
+        The exponent of the largest power of two that divides each, in bytes. At most 10.
+
+    Raises:
+        ValueError: `itemsize` is below 1.
+
+    Example:
+        >>> stride_align((96, 4))
+        5
     """
     if itemsize < 1:
         raise ValueError(f"stride_align needs an itemsize of 1 or more, not {itemsize}")
@@ -58,13 +83,34 @@ def stride_align(strides: Sequence[int], *, itemsize: int = 1) -> int:
 
 
 def pow2_factor(n: SupportsIndex) -> int:
-    """The exponent of the largest power of two that divides `n`, at most 4."""
+    """Find how wide a vector divides a size.
+
+    Args:
+        n: The size.
+
+    Returns:
+        The exponent of the largest power of two that divides it. At most 4.
+
+    Example:
+        >>> pow2_factor(24), pow2_factor(1024)
+        (3, 4)
+    """
     bits = operator.index(n) | 1 << MAX_POW2_FACTOR
     return (bits & -bits).bit_length() - 1
 
 
 def pointer_align(array: Any) -> int:
-    """`pow2_factor` of the address of an array from NumPy, Numba, CuPy or PyTorch."""
+    """Find how well an array's first element is aligned.
+
+    Args:
+        array: An array of NumPy, Numba, CuPy or PyTorch.
+
+    Returns:
+        `pow2_factor` of its address.
+
+    Raises:
+        TypeError: It is no array.
+    """
     if hasattr(array, "data_ptr"):
         return pow2_factor(array.data_ptr())
     for protocol in ("__cuda_array_interface__", "__array_interface__"):

@@ -228,7 +228,26 @@ class Configuration:
 
 
 def configure(**settings: Unpack[SettingsArguments]) -> Configuration:
-    """Set these settings for the whole process, at once. In a `with` block, only until its end."""
+    """Change settings for the whole process, at once.
+
+    They take precedence over the environment and over each tuner's own.
+
+    Args:
+        **settings: Any of those in docs/api.md, such as `mode="frozen"`.
+
+    Returns:
+        A context manager. In a `with` block, the settings hold only until its end.
+
+    Raises:
+        ValueError: A setting is unknown or has a bad value.
+
+    Example:
+        >>> from rudatune import LocalTuner, Tunable, TunableSet, configure
+        >>> tunables = TunableSet(type).with_(Tunable("abs", abs))
+        >>> with configure(mode="off"):
+        ...     LocalTuner("example").execute("cpu", tunables, (-1,))  # runs untuned
+        1
+    """
     return Configuration(validate(settings))
 
 

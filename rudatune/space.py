@@ -21,9 +21,19 @@ Column = tuple[Sequence[Any], Positions]  # an axis's values, and which each con
 
 
 class Space:
-    """The product of `axes`, such as `{"tile": [32, 64]}`, filtered by `where(**config)`.
+    """The configurations of a kernel. Iterating gives each as a dict, the last axis fastest.
 
-    Iterating gives each configuration as a dict, with the last axis changing fastest.
+    Args:
+        axes: The values of each parameter. The space is their product.
+        where: `where(**config)` says whether to keep a configuration.
+
+    Raises:
+        TypeError: An axis is no list of values.
+        ValueError: An axis is empty or repeats a value, or the product exceeds 16,777,216.
+
+    Example:
+        >>> list(Space({"rows": [1, 2], "columns": [1, 2]}, lambda rows, columns: rows > columns))
+        [{'rows': 2, 'columns': 1}]
     """
 
     def __init__(
@@ -43,7 +53,17 @@ class Space:
 
     @staticmethod
     def of(configs: Iterable[Mapping[str, Any]]) -> Space:
-        """A space of exactly these configurations, in this order."""
+        """Make a space from a list.
+
+        Args:
+            configs: Each configuration, as a mapping from parameter to value.
+
+        Returns:
+            A space of exactly these configurations, in this order.
+
+        Raises:
+            ValueError: There is none, or one is listed twice.
+        """
         return _ListedSpace(configs)
 
     def __iter__(self) -> Iterator[Config]:

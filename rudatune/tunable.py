@@ -31,9 +31,21 @@ def _copy_meta(meta: Mapping[str, Any]) -> Mapping[str, Any]:
 
 @attrs.frozen
 class Tunable(Generic[F_co]):
-    """One candidate.
+    """One candidate: an implementation of the operation, with a name.
 
-    `meta` is for heuristics to read. `prepare(key)` compiles ahead of the trials.
+    Args:
+        name: Identifies it in stored results, so keep it stable.
+        fn: Called with the inputs. It may raise `Unsupported` to refuse them.
+        meta: Anything that the set's heuristic should be able to read.
+        prepare: `prepare(key)` compiles ahead of the trials, perhaps in another process.
+
+    Raises:
+        TypeError: `name` is no string, or `fn` or `prepare` is not callable.
+        ValueError: `name` is empty.
+
+    Example:
+        >>> Tunable("builtin", sorted, meta={"stable": True}).fn([2, 1])
+        [1, 2]
     """
 
     name: str

@@ -22,7 +22,12 @@ Member = AnyTunable | Family
 
 @attrs.frozen
 class Outcome(Generic[Out, *Ins]):
-    """What one run left: the value it returned, and its inputs afterwards."""
+    """What one run left behind, as a check given to `with_check` sees it.
+
+    Attributes:
+        result: The value that the candidate returned.
+        inputs: The copies of the inputs that it ran on, with whatever it wrote.
+    """
 
     result: Out
     inputs: tuple[*Ins]
@@ -69,12 +74,26 @@ class SetSpec:
 
 
 class TunableSet(Generic[K, Out, *Ins]):
-    """The candidates for one operation. Immutable: each `with_…` returns a new set.
+    """The candidates for one operation. It is immutable: each `with_…` returns a new set.
 
-    `key_fn(*inputs)` names the bucket of a call. `input_fn(key, *inputs)` gives the inputs that
-    trials run on; without it they run on copies of the call's own. `read_only` and `scratch`
-    are positions of inputs: never written, so not copied; written, but not compared.
-    `tolerance` is the largest error that passes, as a share of an output's largest value.
+    Args:
+        key_fn: `key_fn(*inputs)` gives the call's key. Calls with equal keys share a winner.
+        input_fn: `input_fn(key, *inputs)` gives the inputs that trials run on. Without it they
+            run on copies of the call's own.
+        name: Tells apart the sets of one tuner.
+        read_only: Positions of inputs that no candidate writes. They are not copied.
+        scratch: Positions of inputs that candidates write, but that are not compared.
+        tolerance: The largest error that passes, as a share of an output's magnitude. The default
+            follows the dtype.
+
+    Raises:
+        TypeError: A function is not callable, or a position is no integer.
+        ValueError: `tolerance` is negative, or an input is both `read_only` and `scratch`.
+
+    Example:
+        >>> from rudatune import Tunable, TunableSet
+        >>> TunableSet(len, name="sort").with_(Tunable("builtin", sorted))
+        <TunableSet 'sort' of builtin>
     """
 
     __slots__ = ("__weakref__", "_key_fn", "_spec", "_token")
@@ -118,6 +137,7 @@ class TunableSet(Generic[K, Out, *Ins]):
 
     @property
     def name(self) -> str:
+        """The name that tells it from the other sets of a tuner."""
         return self._spec.name
 
     @overload
@@ -127,7 +147,17 @@ class TunableSet(Generic[K, Out, *Ins]):
     @overload
     def with_(self, tunable: Tunable[Callable[[*Ins], Out]]) -> TunableSet[K, Out, *Ins]: ...
     def with_(self, tunable: Any) -> Any:
-        """Add a candidate. The first is the reference, which the others must agree with."""
+        """Add a candidate. The first is the reference, which the others must agree with.
+
+        Args:
+            tunable: The candidate.
+
+        Returns:
+            A new set.
+
+        Raises:
+            ValueError: The set already has a candidate of that name.
+        """
         if not isinstance(tunable, Tunable):
             raise TypeError(f"with_ takes a Tunable(name, fn), not {type(tunable).__name__}")
         return self._with_member(tunable)
@@ -153,8 +183,17 @@ class TunableSet(Generic[K, Out, *Ins]):
     def with_space(self, name: str, space: Space, make: Any, *, prepare: Any = None) -> Any:
         """Add one candidate per configuration, named like `name[tile=64,stages=2]`.
 
-        `make(**config)` returns the function, and is called only for those that run.
-        `prepare(key, **config)` compiles ahead of the trials.
+        Args:
+            name: The first part of the candidates' names.
+            space: The configurations.
+            make: `make(**config)` returns the function. It is called only for those that run.
+            prepare: `prepare(key, **config)` compiles ahead of the trials.
+
+        Returns:
+            A new set.
+
+        Raises:
+            ValueError: The set already has a candidate of such a name.
         """
         check_name(name, "a space's name")
         if not isinstance(space, Space):
@@ -173,20 +212,42 @@ class TunableSet(Generic[K, Out, *Ins]):
             [K, Sequence[Tunable[Callable[[*Ins], Out]]]], Iterable[Tunable[Callable[[*Ins], Out]]]
         ],
     ) -> Self:
-        """`fn(key, tunables)` returns those worth trying, best guess first."""
+        """Say which candidates are worth trying for a key, and which answers an untuned call.
+
+        Args:
+            fn: `fn(key, tunables)` returns those worth trying, best guess first.
+
+        Returns:
+            A new set.
+        """
         check_callable(fn, "a heuristic")
         return self._with(heuristic=fn)
 
     def with_check(
         self, fn: Callable[[K, Outcome[Out, *Ins], Outcome[Out, *Ins]], object] | None
     ) -> Self:
-        """`fn(key, got, want)` replaces the built-in comparison. `None` turns checking off."""
+        """Replace the built-in comparison with the reference.
+
+        Args:
+            fn: `fn(key, got, want)` takes two `Outcome`s, and returns whether `got` is right.
+                `None` turns checking off.
+
+        Returns:
+            A new set.
+        """
         if fn is not None:
             check_callable(fn, "a check")
         return self._with(check=fn, checked=fn is not None)
 
     def with_reset(self, fn: Callable[[], object]) -> Self:
-        """`fn()` resets state outside the inputs, before each trial and after the last."""
+        """Reset state outside the inputs, before each trial run and after the last.
+
+        Args:
+            fn: Called with no arguments, and not timed.
+
+        Returns:
+            A new set.
+        """
         check_callable(fn, "a reset")
         return self._with(reset=fn)
 

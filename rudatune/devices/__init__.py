@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copyreg
 import re
 
 from rudatune.devices.device import Device
@@ -14,7 +15,20 @@ _devices: dict[str, Device] = {}
 def get_device(what: object) -> Device:
     """The device named `"cpu"`, `"cuda"` or `"cuda:1"`, or the one that holds an array.
 
-    `"cuda"` is `"cuda:0"`.
+    Args:
+        what: One of those names, an array or a `Device`. `"cuda"` is `"cuda:0"`.
+
+    Returns:
+        The same object for the same device, every time.
+
+    Raises:
+        ValueError: No device has that name.
+        TypeError: It is neither a name nor an array.
+        RuntimeError: CUDA is not available.
+
+    Example:
+        >>> get_device("cpu").kind
+        'cpu'
     """
     if isinstance(what, Device):
         return what
@@ -28,6 +42,10 @@ def get_device(what: object) -> Device:
             )
         what = adapter.place(what)
     return _devices.get(what) or _devices.setdefault(what, _open(what))
+
+
+# Another process finds its own handle. A subclass, such as FakeDevice, pickles as usual.
+copyreg.pickle(Device, lambda device: (get_device, (str(device),)))
 
 
 def _open(name: str) -> Device:

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from rudatune.devices.device import Stopwatch
+
 SAMPLE_SECONDS = 200e-6
 MAX_CALLS_PER_SAMPLE = 64
 
@@ -19,7 +21,9 @@ WAIT_ALLOWANCE_SECONDS = 1.5  # for one tuning
 _THREADS = Path("/proc/self/task")
 
 
-class CpuStopwatch:
+class CpuStopwatch(Stopwatch):
+    """Reads `perf_counter`. It waits for spinning threads only up to an allowance per tuning."""
+
     def __init__(self) -> None:
         self._allowance = WAIT_ALLOWANCE_SECONDS
 
@@ -40,22 +44,19 @@ class CpuStopwatch:
     def calls_per_sample(self, seconds: float) -> int:
         return max(1, min(MAX_CALLS_PER_SAMPLE, int(SAMPLE_SECONDS / max(seconds, 1e-9))))
 
-    def is_disturbed(self) -> bool:
+    def has_busy_threads(self) -> bool:
         if self._allowance <= 0 or not _another_thread_runs():
             return False
         time.sleep(0.002)  # a pool's worker may only be on its way back to sleep
         return _another_thread_runs()
 
-    def wait_until_calm(self) -> None:
+    def wait_for_idle_threads(self) -> None:
         start = time.perf_counter()
-        while self.is_disturbed():
+        while self.has_busy_threads():
             if time.perf_counter() - start > LONGEST_SPIN_SECONDS:
                 self._allowance = 0  # the program's own work: waiting will not end it
             time.sleep(0.003)
         self._allowance -= time.perf_counter() - start
-
-    def why_lost(self) -> str | None:
-        return None
 
 
 def _another_thread_runs() -> bool:

@@ -23,14 +23,17 @@ class Stopwatch(Protocol):
     def calls_per_sample(self, seconds: float) -> int:
         """How many calls of about this length make one steady sample."""
 
-    def is_disturbed(self) -> bool:
-        """Whether an earlier call left something running that would slow the next."""
+    def has_busy_threads(self) -> bool:
+        """Whether an earlier call left threads spinning, which would slow the next."""
+        return False
 
-    def wait_until_calm(self) -> None:
-        """Wait, for a bounded time, until it is not."""
+    def wait_for_idle_threads(self) -> None:
+        """Wait, for a bounded time, until there are none."""
+        return
 
     def why_lost(self) -> str | None:
         """After an error: why the device can no longer be used, or `None` if it still can."""
+        return None
 
 
 class Backend(Protocol):
@@ -38,7 +41,7 @@ class Backend(Protocol):
 
     @property
     def unit(self) -> str:
-        """Names the physical device within this machine. Timed runs on one unit take turns."""
+        """Names the physical device within this machine. One tuning runs on it at a time."""
 
     @property
     def toolchain(self) -> str:
@@ -57,7 +60,7 @@ class Backend(Protocol):
 
 
 class Device:
-    """A CPU or a GPU. Get one from `get_device`. Not for subclassing."""
+    """A CPU or a GPU. Get one from `get_device`. Not for constructing or subclassing."""
 
     def __init__(
         self,
@@ -80,6 +83,7 @@ class Device:
 
     @property
     def index(self) -> int:
+        """The GPU's ordinal, and 0 for the CPU."""
         return self._index
 
     @property
@@ -102,10 +106,3 @@ class Device:
 
     def __repr__(self) -> str:
         return f"<Device {self}: {self._name}, {self._arch}>"
-
-    def __reduce_ex__(self, protocol: Any) -> str | tuple[Any, ...]:
-        if type(self) is not Device:
-            return super().__reduce_ex__(protocol)
-        from rudatune.devices import get_device
-
-        return get_device, (str(self),)  # another process finds its own handle

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rudatune.devices.arrays import adapter_for
+from rudatune.values.spans import bfloat16_values, host_values, reach, span_of
 
 PAGE = 4096
 _POOL_LENGTH = 262_147  # a prime, so that no row of an operand repeats another
@@ -107,22 +108,13 @@ def made_up(
     return view(upload(data, library, place), dtype, shape, strides, offset)
 
 
-def reach(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> tuple[int, int]:
-    """Where an array's bytes begin and end, relative to its first element."""
-    steps = [stride * max(length - 1, 0) for length, stride in zip(shape, strides, strict=True)]
-    return sum(min(step, 0) for step in steps), sum(max(step, 0) for step in steps) + itemsize
-
-
 def to_host(array: Any) -> NDArray[Any]:
     """The values of a float array of any library, in float32 or wider."""
-    adapter = adapter_for(array)
-    assert adapter is not None
-    name, strides = adapter.dtype_name(array), adapter.strides(array)
-    low, high = reach(tuple(array.shape), strides, adapter.itemsize(array))
-    data = adapter.memory(array, None).read(adapter.address(array) + low, high - low)
-    values: NDArray[Any] = np.ndarray(tuple(array.shape), storage_dtype(name), data, -low, strides)
-    if name == "bfloat16":
-        return (values.astype(np.uint32) << 16).view(np.float32)
+    span = span_of(array)
+    assert span is not None
+    values = host_values(span, None)
+    if span.dtype_name == "bfloat16":
+        return bfloat16_values(values)
     return values.astype(np.promote_types(values.dtype, np.float32))
 
 

@@ -105,7 +105,7 @@ def _function_inside(wrapper: object) -> object:
 
 
 def _named_values(function: FunctionType, packages: set[str]) -> Iterator[object]:
-    names = _names_in(function.__code__)
+    names = names_in(function.__code__)
     values = [function.__globals__[name] for name in names if name in function.__globals__]
     values += [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
     for cell in function.__closure__ or ():
@@ -124,7 +124,7 @@ def _named_values(function: FunctionType, packages: set[str]) -> Iterator[object
 
 
 @functools.lru_cache(maxsize=4096)
-def _names_in(code: CodeType) -> frozenset[str]:
+def names_in(code: CodeType) -> frozenset[str]:
     return frozenset(name for part in _with_nested(code) for name in part.co_names)
 
 

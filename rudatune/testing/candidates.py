@@ -14,10 +14,24 @@ T = TypeVar("T")
 
 
 def each_candidate(call: Callable[[], T]) -> Iterator[tuple[str, T]]:
-    """Run `call()` once per candidate of the first set that it executes.
+    """Run a call once per candidate of the first set that it executes, to test them all.
 
-    Yields `(name, result)` for those that do not refuse, also if the heuristic omits them.
     Any other set runs untuned. Nothing is tuned or stored.
+
+    Args:
+        call: Takes no arguments, and executes the set.
+
+    Yields:
+        `(name, result)` for each candidate that does not refuse, also if the heuristic omits it.
+
+    Raises:
+        ValueError: The call executes no set.
+
+    Example:
+        >>> from rudatune import LocalTuner, Tunable, TunableSet
+        >>> tunables = TunableSet(type).with_(Tunable("abs", abs)).with_(Tunable("same", int))
+        >>> dict(each_candidate(lambda: LocalTuner("example").execute("cpu", tunables, (-1,))))
+        {'abs': 1, 'same': -1}
     """
     router = _Router()
     while True:

@@ -13,8 +13,17 @@ from rudatune.devices.device import Device, Stopwatch
 class FakeDevice(Device):
     """A host device with a scripted clock. Samples and budgets read this clock alone.
 
-    A candidate calls `device.spend(seconds)`, and a sample is one call. Devices of one `name`
-    are one model, and share results. Another `toolchain` acts as a new driver would.
+    A candidate calls `device.spend(seconds)`, and a sample is one call.
+
+    Args:
+        name: Devices of one name are one model, and share results.
+        toolchain: Another value acts as a new driver would.
+
+    Example:
+        >>> device = FakeDevice()
+        >>> device.spend(1.5)
+        >>> device.now
+        1.5
     """
 
     def __init__(self, name: str = "fake", *, toolchain: str = "") -> None:
@@ -34,6 +43,14 @@ class FakeDevice(Device):
         return self._clock.total
 
     def spend(self, seconds: float) -> None:
+        """Advance the clock.
+
+        Args:
+            seconds: By how much.
+
+        Raises:
+            ValueError: It is negative or not finite.
+        """
         if not 0 <= seconds < math.inf:
             raise ValueError(f"a device spends a finite time of 0 or more, not {seconds!r}")
         self._clock.total += float(seconds)
@@ -45,7 +62,7 @@ class FakeDevice(Device):
         return f"FakeDevice({self.name!r})"
 
 
-class _ScriptedClock:
+class _ScriptedClock(Stopwatch):
     def __init__(self) -> None:
         self.total = 0.0
 
@@ -61,15 +78,6 @@ class _ScriptedClock:
 
     def calls_per_sample(self, seconds: float) -> int:
         return 1
-
-    def is_disturbed(self) -> bool:
-        return False
-
-    def wait_until_calm(self) -> None:
-        pass
-
-    def why_lost(self) -> str | None:
-        return None
 
 
 class _FakeBackend:

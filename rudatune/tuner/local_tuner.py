@@ -57,8 +57,31 @@ class Stats:
 class LocalTuner:
     """Finds the fastest right candidate for each key and device, and remembers it across runs.
 
-    It does nothing until it is used. Change `version` to drop stored results. `shipped` is an
-    exported file, read when the store has no result. Its own `settings` are the weakest.
+    It does nothing until it is used, so it can be made when a module is imported.
+
+    Args:
+        name: Names its results in the store. Use your package's name as a prefix.
+        version: Change it to have everything tuned afresh.
+        shipped: An exported file, as a path or a package resource. It is read when the store has
+            no result.
+        **settings: Defaults for this tuner. The environment, `configure` and a call's own
+            settings all take precedence.
+
+    Raises:
+        ValueError: The name is empty, or a setting is unknown or has a bad value.
+
+    Example:
+        >>> from rudatune import LocalTuner, Tunable, TunableSet, anchor
+        >>> tuner = LocalTuner("mylib.total", store="memory")
+        >>> totals = (
+        ...     TunableSet(lambda values: anchor(len(values)))
+        ...     .with_(Tunable("sum", sum))
+        ...     .with_(Tunable("backwards", lambda values: sum(reversed(values))))
+        ... )
+        >>> tuner.execute("cpu", totals, ([1, 2, 3],))  # tunes, then runs the winner
+        6
+        >>> tuner.execute("cpu", totals, ([1, 2, 3, 4],)), tuner.stats.tunings  # the same key
+        (10, 1)
     """
 
     def __init__(
@@ -84,10 +107,12 @@ class LocalTuner:
 
     @property
     def name(self) -> str:
+        """The name that its results are stored under."""
         return self._name
 
     @property
     def version(self) -> str:
+        """The version that its results belong to."""
         return self._version
 
     @property
@@ -98,9 +123,16 @@ class LocalTuner:
     def init_for_device(
         self, device: Device | str, build: Callable[[Device, *Args], Built], *args: *Args
     ) -> Built:
-        """`build(device, *args)`, once per device, function and arguments.
+        """Build something, usually a `TunableSet`, once per device, function and arguments.
 
-        What a lambda or a partial captures counts as arguments.
+        Args:
+            device: A `Device`, or its name.
+            build: Called as `build(device, *args)`. What a lambda or a partial captures counts as
+                arguments. Its errors reach the caller.
+            *args: Passed on to `build`.
+
+        Returns:
+            What `build` returned, now or on an earlier call.
         """
         built: Built
         if not args:
@@ -124,7 +156,24 @@ class LocalTuner:
         *,
         stream: object = None,
     ) -> Out:
-        """Run the winner once on `inputs`, tuning first if this key has none."""
+        """Run the winner once on `inputs`, tuning first if their key has none.
+
+        Args:
+            device: Where the candidates run: a `Device`, or its name.
+            tunables: The candidates.
+            inputs: The arguments of the key function and of the candidates, as a tuple.
+            stream: The CUDA stream that the candidates launch on: a handle, or an object with
+                `__cuda_stream__`. `None` is the array library's current stream.
+
+        Returns:
+            What the winner returns. Its errors reach the caller unchanged, except `Unsupported`,
+            which passes the call on to the next best candidate.
+
+        Raises:
+            TuningError: No candidate works.
+            NotTuned: The key has no result, and the mode is `strict`.
+            DeviceLost: A candidate faulted in its trial, and the CUDA context is lost.
+        """
         try:
             key = tunables._key_fn(*inputs)
         except Exception:
@@ -152,9 +201,37 @@ class LocalTuner:
         force: bool = False,
         **settings: Unpack[SettingsArguments],
     ) -> Decision:
-        """The decision for these inputs' key, with no run on the inputs themselves.
+        """Tune these inputs' key now, in any mode, with no run on the inputs themselves.
 
-        It tunes in every mode, and carries on from an unfinished result. `force` starts afresh.
+        A finished result is returned as it is, and an unfinished one is carried on.
+
+        Args:
+            device: Where the candidates run: a `Device`, or its name.
+            tunables: The candidates.
+            inputs: The arguments of the key function and of the candidates, as a tuple.
+            stream: The CUDA stream that the candidates launch on: a handle, or an object with
+                `__cuda_stream__`. `None` is the array library's current stream.
+            force: Discard what is known, and start afresh.
+            **settings: For this tuning alone, such as `preset="thorough"`.
+
+        Returns:
+            The decision, with every trial.
+
+        Raises:
+            TuningError: No candidate works, or another tuning holds the key and has stalled.
+            DeviceLost: A candidate faulted in its trial, and the CUDA context is lost.
+
+        Example:
+            >>> from rudatune import LocalTuner, Tunable, TunableSet
+            >>> from rudatune.testing import FakeDevice
+            >>> device = FakeDevice()
+            >>> tunables = (
+            ...     TunableSet(lambda: 0)
+            ...     .with_(Tunable("slow", lambda: device.spend(2.0)))
+            ...     .with_(Tunable("fast", lambda: device.spend(1.0)))
+            ... )
+            >>> LocalTuner("example", store="memory").tune(device, tunables, ()).winner
+            'fast'
         """
         request = self._request(device, tunables, inputs, stream, validate(settings))
         decision = self._tune(request, force=force, widen="max_trials" in settings)
@@ -165,7 +242,16 @@ class LocalTuner:
     def lookup(
         self, device: Device | str, tunables: TunableSet[K, Out, *Ins], inputs: tuple[*Ins]
     ) -> Decision | None:
-        """The decision that a call would follow, or `None`. Runs no candidate."""
+        """Find the decision that a call would follow. It runs no candidate.
+
+        Args:
+            device: Where the candidates run: a `Device`, or its name.
+            tunables: The candidates.
+            inputs: The arguments of the key function and of the candidates, as a tuple.
+
+        Returns:
+            The decision, or `None` if there is none.
+        """
         request = self._request(device, tunables, inputs)
         entry = self._misses.find(request, as_a_call=True)
         return entry.decision(request) if entry else None
@@ -177,14 +263,34 @@ class LocalTuner:
         inputs: tuple[*Ins],
         name: str,
     ) -> Decision:
-        """Store a winner chosen by hand. It is not checked, and stands until cleared or forced."""
+        """Store a winner chosen by hand. It is not checked, and stands until cleared or forced.
+
+        Args:
+            device: Where the candidates run: a `Device`, or its name.
+            tunables: The candidates.
+            inputs: The arguments of the key function and of the candidates, as a tuple.
+            name: The candidate's name.
+
+        Returns:
+            The decision that was stored.
+
+        Raises:
+            ValueError: The set has no candidate of that name.
+        """
         request = self._request(device, tunables, inputs)
         entry = self._results.pin(request, name)
         self._routes.drop(request.key, request.device, tunables.name)
         return entry.decision(request)
 
     def export(self, path: str | os.PathLike[str]) -> None:
-        """Write the results of this name and version, for every device, to one file."""
+        """Write the results of this name and version, for every device, to one file.
+
+        Args:
+            path: The file, which is replaced. Give it to another tuner as `shipped`.
+
+        Raises:
+            OSError: The file cannot be written.
+        """
         records = {
             record.address: record
             for cache in self._results.all_caches(resolve(self._settings))
@@ -194,7 +300,15 @@ class LocalTuner:
         write_export(Path(path), records.values())
 
     def clear(self, *, device: Device | str | None = None, key: object = _EVERY) -> None:
-        """Forget this version's results, stored ones too: all, or one device's, or one key's."""
+        """Forget this version's results, stored ones too.
+
+        Args:
+            device: Only those of this device's model.
+            key: Only those of this key.
+
+        Raises:
+            TypeError: `key` is no value that a key function may return.
+        """
         settings = resolve(self._settings)
         found = None if device is None else get_device(device)
         hardware = found and found._backend.hardware(settings.thread_count)

@@ -1,8 +1,10 @@
-"""An array of any library as a stretch of raw memory, and its values on the host."""
+"""An array of any library as a range of raw memory, and its values on the host."""
 
 from __future__ import annotations
 
+import itertools
 import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import attrs
@@ -59,12 +61,32 @@ def span_of(value: Any) -> Span | None:
         return None
     shape, strides = tuple(value.shape), adapter.strides(value)
     address, itemsize = adapter.address(value), adapter.itemsize(value)
-    low = high = address
-    if math.prod(shape):
-        reaches = [stride * (length - 1) for length, stride in zip(shape, strides, strict=True)]
-        low += sum(reach for reach in reaches if reach < 0)
-        high += sum(reach for reach in reaches if reach > 0) + itemsize
-    return Span(value, adapter, address, shape, strides, itemsize, low, high)
+    low, high = reach(shape, strides, itemsize) if math.prod(shape) else (0, 0)
+    return Span(value, adapter, address, shape, strides, itemsize, address + low, address + high)
+
+
+def reach(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> tuple[int, int]:
+    """Where an array's bytes begin and end, relative to its first element."""
+    steps = [stride * max(length - 1, 0) for length, stride in zip(shape, strides, strict=True)]
+    return sum(min(step, 0) for step in steps), sum(max(step, 0) for step in steps) + itemsize
+
+
+def overlapping(spans: list[Span]) -> Iterator[list[Span]]:
+    """Groups of spans that touch the same bytes, each sorted by address."""
+
+    def place(span: Span) -> str:
+        return span.adapter.place(span.array)
+
+    for _, on_device in itertools.groupby(sorted(spans, key=lambda s: (place(s), s.low)), place):
+        group: list[Span] = []
+        end = 0
+        for span in on_device:
+            if group and span.low >= end:
+                yield group
+                group = []
+            group.append(span)
+            end = max(end, span.high)
+        yield group
 
 
 def host_dtype(name: str, itemsize: int) -> np.dtype[Any]:

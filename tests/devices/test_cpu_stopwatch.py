@@ -22,10 +22,10 @@ def test_a_running_thread_is_seen_and_one_that_never_rests_is_not_awaited_again(
     thread = threading.Thread(target=spin)
     thread.start()
     try:
-        wait_until(stopwatch.is_disturbed)
+        wait_until(stopwatch.has_busy_threads)
         for _ in range(20):
-            stopwatch.wait_until_calm()
-        assert not stopwatch.is_disturbed()
+            stopwatch.wait_for_idle_threads()
+        assert not stopwatch.has_busy_threads()
     finally:
         stop.set()
         thread.join()

@@ -265,3 +265,21 @@ def test_a_bad_call_is_refused_with_the_cause(arguments, options, error, words):
     device, tunables, inputs = arguments
     with pytest.raises(error, match=words):
         LocalTuner("bad").execute(device, tunables or Lab().set_of(a=1), inputs, **options)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda lab, tunables: lab.tune(tunables, ramp(1), force=True),
+        lambda lab, tunables: lab.tuner.pin(lab.device, tunables, (ramp(1),), "a"),
+        lambda lab, tunables: lab.tuner.clear(key=1),
+    ],
+)
+def test_a_change_to_one_key_drops_that_keys_route_alone(change):
+    lab = Lab()
+    tunables, other = (lab.set_of(TunableSet(len, name=name), a=2, b=1) for name in "xy")
+    for each, size in [(tunables, 1), (tunables, 2), (other, 2)]:
+        lab.execute(each, ramp(size))
+    change(lab, tunables)
+    routes = lab.tuner._routes.table
+    assert [list(routes[each._token][lab.device]) for each in (tunables, other)] == [[2], [2]]

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 Bytes = NDArray[np.uint8]
+
+_name_of = functools.cache(str)  # NumPy takes microseconds to print a dtype
 
 
 class Memory(Protocol):
@@ -27,8 +30,7 @@ class Memory(Protocol):
 class Adapter(Protocol):
     """One array library. `stream` is a handle, and `None` the library's current stream."""
 
-    @property
-    def library(self) -> str: ...
+    library: str
 
     def place(self, array: Any) -> str:
         """`"cpu"` or `"cuda:N"`."""
@@ -38,11 +40,14 @@ class Adapter(Protocol):
 
     def strides(self, array: Any) -> tuple[int, ...]:
         """In bytes."""
+        return tuple(array.strides)
 
-    def itemsize(self, array: Any) -> int: ...
+    def itemsize(self, array: Any) -> int:
+        return int(array.dtype.itemsize)
 
     def dtype_name(self, array: Any) -> str:
         """As NumPy prints it, such as `"float32"`; also `"bfloat16"`."""
+        return _name_of(array.dtype)
 
     def current_stream(self, array: Any) -> int: ...
 

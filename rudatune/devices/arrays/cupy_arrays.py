@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import cupy
 
-from rudatune.devices.arrays.adapter import Memory
+from rudatune.devices.arrays.adapter import Adapter, Memory
 from rudatune.devices.cuda_driver import DeviceMemory
-
-_name_of = functools.cache(str)  # NumPy takes microseconds to print a dtype
 
 
 class _Handle(NamedTuple):
@@ -22,7 +19,7 @@ class _Handle(NamedTuple):
         return 0, self.value
 
 
-class CupyAdapter:
+class CupyAdapter(Adapter):
     library = "cupy"
 
     def place(self, array: Any) -> str:
@@ -30,15 +27,6 @@ class CupyAdapter:
 
     def address(self, array: Any) -> int:
         return int(array.data.ptr)
-
-    def strides(self, array: Any) -> tuple[int, ...]:
-        return tuple(array.strides)
-
-    def itemsize(self, array: Any) -> int:
-        return int(array.itemsize)
-
-    def dtype_name(self, array: Any) -> str:
-        return _name_of(array.dtype)
 
     def current_stream(self, array: Any) -> int:
         return int(cupy.cuda.get_current_stream(array.device.id).ptr)

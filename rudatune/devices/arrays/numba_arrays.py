@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,13 +12,11 @@ from numba import cuda
 from numba.cuda.cudadrv.devicearray import DeviceNDArray, ManagedNDArray
 from numba.cuda.cudadrv.driver import CudaAPIError, MemoryPointer, OwnedPointer
 
-from rudatune.devices.arrays.adapter import Memory
+from rudatune.devices.arrays.adapter import Adapter, Memory
 from rudatune.devices.cuda_driver import DeviceMemory, checked, device_count, primary_context
 
-_name_of = functools.cache(str)  # NumPy takes microseconds to print a dtype
 
-
-class NumbaAdapter:
+class NumbaAdapter(Adapter):
     """Numba has no current stream. The one that an array is bound to stands in for it."""
 
     library = "numba"
@@ -29,15 +26,6 @@ class NumbaAdapter:
 
     def address(self, array: Any) -> int:
         return array.gpu_data.device_ctypes_pointer.value or 0
-
-    def strides(self, array: Any) -> tuple[int, ...]:
-        return tuple(array.strides)
-
-    def itemsize(self, array: Any) -> int:
-        return int(array.dtype.itemsize)
-
-    def dtype_name(self, array: Any) -> str:
-        return _name_of(array.dtype)
 
     def current_stream(self, array: Any) -> int:
         return int(getattr(array.stream, "handle", array.stream) or 0)

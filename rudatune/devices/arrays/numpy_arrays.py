@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rudatune.devices.arrays.adapter import Memory
+from rudatune.devices.arrays.adapter import Adapter, Memory
 from rudatune.devices.arrays.host_memory import HOST_MEMORY
 
 _pointer_at = ctypes.c_size_t.from_address
@@ -30,21 +30,12 @@ _struct_is_readable = hasattr(ctypes, "pythonapi") and (
 )
 
 
-class NumpyAdapter:
+class NumpyAdapter(Adapter):
     library = "numpy"
     address = staticmethod(_address_in_struct if _struct_is_readable else _address_by_interface)
 
     def place(self, array: Any) -> str:
         return "cpu"
-
-    def strides(self, array: Any) -> tuple[int, ...]:
-        return tuple(array.strides)
-
-    def itemsize(self, array: Any) -> int:
-        return int(array.itemsize)
-
-    def dtype_name(self, array: Any) -> str:
-        return str(array.dtype)
 
     def current_stream(self, array: Any) -> int:
         return 0

@@ -16,6 +16,7 @@ from cuda.bindings import driver
 
 from rudatune.devices.cuda.delay import delay, load_delay
 from rudatune.devices.cuda_driver import checked, describe_status, primary_context
+from rudatune.devices.device import Stopwatch
 
 SHORTEST_DELAY_SECONDS = 300e-6
 LONGEST_DELAY_SECONDS = 5e-3
@@ -29,7 +30,7 @@ SAMPLE_SECONDS = 30 * TICK_SECONDS
 MAX_CALLS_PER_SAMPLE = 4
 
 
-class CudaStopwatch:
+class CudaStopwatch(Stopwatch):
     """Times calls on one stream. They run in the thread's own context, as the caller's do."""
 
     def __init__(self, index: int, stream: int, flush_bytes: int, cleanup: ExitStack) -> None:
@@ -83,12 +84,6 @@ class CudaStopwatch:
         """At least two if the delay was too short, since that time may include the launch."""
         wanted = min(MAX_CALLS_PER_SAMPLE, int(SAMPLE_SECONDS / max(seconds, TICK_SECONDS)))
         return max(wanted, 2 if self._delay_was_short else 1)
-
-    def is_disturbed(self) -> bool:
-        return False
-
-    def wait_until_calm(self) -> None:
-        """Every call has ended on the device before the next begins."""
 
     def why_lost(self) -> str | None:
         """The error of a lost context, if so. Only such an error is returned twice in a row."""

@@ -34,7 +34,7 @@ def time_in_turns(
         with open_stopwatch() as watch:  # anew, since a stopwatch waits only so long in all
             for name in names:
                 repeats = min(MAX_CALLS_PER_TURN, int(TURN_SECONDS / max(first[name], 1e-9)))
-                watch.wait_until_calm()
+                watch.wait_for_idle_threads()
                 # The side before may have made the allocator give its pages back.
                 if first[name] < LONGEST_WARM_UP:
                     watch.time(calls[name])

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from rudatune.devices.arrays import Adapter, adapter_for
+from rudatune.values.spans import reach
 from rudatune.values.trees import children
 
 # Beyond these lengths a sequence of numbers, or a string, counts as data.
@@ -36,6 +37,8 @@ def name_of(thing: Any) -> str:
 
 
 class _Describer:
+    """Describes one call's inputs. Arrays get their blocks and offsets once all are known."""
+
     def __init__(self, stream: int | None) -> None:
         self._stream = stream
         self._parts = 0
@@ -91,10 +94,8 @@ class _Describer:
             "shape": shape,
             "strides": strides,
         }
-        steps = [stride * max(size - 1, 0) for size, stride in zip(shape, strides, strict=True)]
-        low = address + sum(min(step, 0) for step in steps)
-        high = address + sum(max(step, 0) for step in steps) + adapter.itemsize(array)
-        self._arrays.append((place, low, high, address, described))
+        low, high = reach(shape, strides, adapter.itemsize(array))
+        self._arrays.append((place, address + low, address + high, address, described))
         return described
 
 

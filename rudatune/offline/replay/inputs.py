@@ -18,6 +18,7 @@ import numpy as np
 
 from rudatune.offline import arrays
 from rudatune.offline.recording.input_description import MAX_DEPTH
+from rudatune.values.spans import reach
 
 LONGEST_MADE_UP = 10**8  # for a string or a list
 
@@ -49,7 +50,7 @@ class ArrayDescription:
                 or not all(type(number) is int and abs(number) < 2**62 for number in numbers)
                 or len(shape) != len(strides)
                 or min([0, *shape]) < 0
-                or arrays.reach(shape, strides, 1)[0] + offset < 0
+                or reach(shape, strides, 1)[0] + offset < 0
             ):
                 raise TypeError("no array has this library, shape, strides and offset")
         return ArrayDescription(
@@ -127,7 +128,7 @@ class _InputBuilder:
         if array not in self._arrays:  # one that was passed twice is one object again
             if (name := (array.block, array.library)) not in self._blocks:
                 size = max(
-                    each.offset + arrays.reach(each.shape, each.strides, 16)[1]
+                    each.offset + reach(each.shape, each.strides, 16)[1]
                     for each in self._described
                     if each.block == array.block
                 )

@@ -8,9 +8,9 @@ import importlib
 import importlib.util
 import inspect
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from types import CodeType, FunctionType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import attrs
@@ -19,6 +19,7 @@ from rudatune import Device, LocalTuner, get_device
 from rudatune.offline.recording.recorder import sets_in
 from rudatune.offline.replay.inputs import loaded, make_inputs
 from rudatune.results.request import Request
+from rudatune.results.sources import names_in
 from rudatune.store.misses import Miss
 from rudatune.testing import FakeDevice
 from rudatune.tunable_set import AnySet
@@ -141,19 +142,12 @@ def _makes_sets(function: Any, packages: set[str], seen: set[object]) -> bool:
     if function.__module__.partition(".")[0] not in packages:
         return False
     seen.add(function)
-    names = set(_names_in(function.__code__))
+    names = names_in(function.__code__)
     used = [function.__globals__.get(name) for name in names]
     used += [vars(m).get(name) for m in used if isinstance(m, ModuleType) for name in names]
     return bool(names & _SET_MAKING) or any(
         sets_in(value) or _makes_sets(value, packages, seen) for value in used
     )
-
-
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names_in(constant)
 
 
 def _takes_a_device(value: Any) -> bool:

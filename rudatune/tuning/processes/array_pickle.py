@@ -12,8 +12,8 @@ import numpy as np
 from rudatune.devices.arrays import adapter_for
 from rudatune.devices.arrays.array_specs import ArraySpec, array_spec_of, default_stream_like
 from rudatune.tuning.processes.pickling import pickle_for_child
-from rudatune.tuning.trial.copies import ALIGNMENT_KEPT, overlapping
-from rudatune.values.spans import Span, span_of
+from rudatune.tuning.trial.copies import ALIGNMENT_KEPT
+from rudatune.values.spans import Span, overlapping, span_of
 
 _LAST_BUILT_IN_STREAM = 2  # handles up to this name default streams, in every process
 
@@ -52,9 +52,8 @@ class ArrayPickle:
             return "array", id(part)
 
         payload = pickle_for_child(value, stand_in)
-        return ArrayPickle(
-            payload, [_pack(group, stream) for group in overlapping([*spans.values()])]
-        )
+        groups = overlapping([*spans.values()])
+        return ArrayPickle(payload, [_pack(group, stream) for group in groups])
 
     def open(self) -> Any:
         arrays: dict[int, Any] = {}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import pickle
 import threading
 import time
@@ -14,6 +15,8 @@ from rudatune.tuning.processes.pickling import pickle_for_child
 from rudatune.tuning.trial.runner import Disqualified
 
 Job = Callable[[], object]
+RunHere = Callable[[Job], Disqualified | None]
+Report = Callable[[str, Disqualified | None], bool]
 
 # A worker imports a compiler before it is of any use, so it needs this much work in sight.
 WORK_PER_WORKER_SECONDS = 1.5
@@ -41,11 +44,7 @@ class Workers:
         self._is_closed = False
 
     def run(
-        self,
-        jobs: Mapping[str, Job],
-        upcoming: int,
-        run_here: Callable[[Job], Disqualified | None],
-        report: Callable[[str, Disqualified | None], bool],
+        self, jobs: Mapping[str, Job], upcoming: int, run_here: RunHere, report: Report
     ) -> None:
         """Run the jobs, the first one here. About `upcoming` more will follow in later calls.
 
@@ -58,12 +57,8 @@ class Workers:
             self._upcoming = upcoming
             self._changed.notify_all()
         while len(self._threads) < min(self._count - 1, len(others)):
-            thread = threading.Thread(
-                target=self._serve_worker,
-                args=[len(self._threads) + 1],
-                name="rudatune worker",
-                daemon=True,
-            )
+            serve = functools.partial(self._serve_worker, len(self._threads) + 1)
+            thread = threading.Thread(target=serve, name="rudatune worker", daemon=True)
             thread.start()
             self._threads.append(thread)
         while self._step(run_here, report):
@@ -81,11 +76,7 @@ class Workers:
         for thread in self._threads:
             thread.join(5)
 
-    def _step(
-        self,
-        run_here: Callable[[Job], Disqualified | None],
-        report: Callable[[str, Disqualified | None], bool],
-    ) -> bool:
+    def _step(self, run_here: RunHere, report: Report) -> bool:
         while self._ended:
             if not report(*self._ended.popleft()):
                 with self._changed:

@@ -14,7 +14,7 @@ from rudatune.results.sources import HEURISTIC
 from rudatune.space import Positions
 from rudatune.tunable import AnyTunable, Family
 from rudatune.tuning.select.catalog import family_of, guesses, registration_order
-from rudatune.tuning.select.space_search import SpaceSearch
+from rudatune.tuning.select.space_search import SpaceSearch, index_in
 
 GUESSES_FIRST = 10  # of a heuristic's, before a search takes over
 # Compiles overlap only within a batch, and a search learns only between batches. The width does
@@ -109,13 +109,8 @@ class Selection:
         }
 
     def _is_pooled(self, tunable: AnyTunable) -> bool:
-        family, position = (
-            family_of(self._spec, tunable),
-            registration_order(self._spec, tunable)[1],
-        )
-        if family is None or (pool := self._pools.get(family)) is None:
-            return False
-        return bool(pool[min(int(pool.searchsorted(position)), len(pool) - 1)] == position)
+        family = family_of(self._spec, tunable)
+        return family in self._pools and index_in(self._pools[family], tunable) is not None
 
     def _list(self, allowance: int) -> list[AnyTunable]:
         """Before a search: the first guesses, one of each space, and all of a small space."""

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from rudatune.space import Positions, value_label
-from rudatune.tunable import AnyTunable, Configured, Family
+from rudatune.tunable import AnyTunable, Configured, Family, Tunable
 from rudatune.tuning.select.search import Axis, Search
 
 
@@ -30,12 +30,9 @@ class SpaceSearch:
 
     def observe(self, tunable: AnyTunable, seconds: float | None) -> None:
         """`None` is a failure. A candidate from outside the pools teaches nothing."""
-        fn = tunable.fn
-        if isinstance(fn, Configured) and (pool := self._pools.get(fn.family)) is not None:
-            index = int(pool.searchsorted(fn.position))
-            if index < len(pool) and pool[index] == fn.position:
-                start = self._starts[self._families.index(fn.family)]
-                self._search.observe(start + index, seconds)
+        family = tunable.fn.family if isinstance(tunable.fn, Configured) else None
+        if family in self._pools and (index := index_in(self._pools[family], tunable)) is not None:
+            self._search.observe(self._starts[self._families.index(family)] + index, seconds)
 
     def suggest(self, count: int) -> list[AnyTunable]:
         return [self._tunable(point) for point in self._search.suggest(count)]
@@ -61,6 +58,11 @@ class SpaceSearch:
                 parts.append(np.array(shared, np.min_scalar_type(len(levels)))[own])
             axes.append(Axis(np.concatenate(parts), [number for _, number in levels.values()]))
         return axes
+
+
+def index_in(pool: Positions, configuration: Tunable[Any]) -> int | None:
+    index = int(pool.searchsorted(position := configuration.fn.position))
+    return index if index < len(pool) and pool[index] == position else None
 
 
 def _number(value: Any) -> float | None:

@@ -29,11 +29,11 @@ class Rounds:
 
     def first(self, name: str, sample: Sampler) -> float | None:
         """A candidate's first sample, which also shows whether it leaves threads spinning."""
-        self._stopwatch.wait_until_calm()
+        self._stopwatch.wait_for_idle_threads()
         seconds = sample(name)
         if seconds is not None:
             self._ahead[name], self._latest[name] = deque(), seconds
-            if self._stopwatch.is_disturbed():
+            if self._stopwatch.has_busy_threads():
                 self._spinners.add(name)
         return seconds
 
@@ -47,7 +47,7 @@ class Rounds:
             affordable = SPIN_SECONDS / max(sum(self._latest[name] for name in missing), 1e-9)
             count = max(3, min(MAX_ROUNDS_AT_ONCE, int(affordable)))
         if others and self._spinners:
-            self._stopwatch.wait_until_calm()
+            self._stopwatch.wait_for_idle_threads()
         for name in [*others * count, *spinning * count]:
             if (seconds := sample(name)) is None:
                 return None

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import copy
-import itertools
 import random
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 
 from rudatune.devices.arrays.adapter import Bytes
-from rudatune.values.spans import Span, is_raw_copyable, span_of
+from rudatune.values.spans import Span, is_raw_copyable, overlapping, span_of
 from rudatune.values.trees import is_mutable, rebuild, walk
 
 RED_ZONE_BYTES = 4096
@@ -160,24 +159,6 @@ def _needs_deep_copy(value: Any) -> bool:
         return True
     generators = np.random.Generator | np.random.RandomState | np.random.BitGenerator
     return isinstance(value, generators) or type(value) is random.Random
-
-
-def overlapping(spans: list[Span]) -> Iterator[list[Span]]:
-    """Groups of spans that touch the same bytes, each sorted by address."""
-
-    def place(span: Span) -> str:
-        return span.adapter.place(span.array)
-
-    for _, on_device in itertools.groupby(sorted(spans, key=lambda s: (place(s), s.low)), place):
-        group: list[Span] = []
-        end = 0
-        for span in on_device:
-            if group and span.low >= end:
-                yield group
-                group = []
-            group.append(span)
-            end = max(end, span.high)
-        yield group
 
 
 def _same_bytes(first: Bytes, second: Bytes) -> bool:

@@ -64,9 +64,7 @@ class Runner:
         try:
             with self.monitor.in_authors_code(FIRST_RUN_EXPECTED_SECONDS):
                 self._twice_if_short_of_memory(lambda: self._guard(operator.call, job))
-        except (
-            Disqualified
-        ) as failure:  # made anew, since its traceback would keep the inputs alive
+        except Disqualified as failure:  # made anew: its traceback would keep the inputs alive
             return Disqualified(failure.status, failure.reason, failure.cause)
         return None
 

@@ -158,10 +158,10 @@ class SpinningStopwatch:
     def __init__(self):
         self.is_spinning, self.waits = False, 0
 
-    def is_disturbed(self):
+    def has_busy_threads(self):
         return self.is_spinning
 
-    def wait_until_calm(self):
+    def wait_for_idle_threads(self):
         self.waits += self.is_spinning
         self.is_spinning = False
 

@@ -163,3 +163,30 @@ def test_any_other_error_reaches_the_caller_unchanged_with_no_second_run(error):
         assert caught.value is error
         assert error.__context__ is None
         assert lab.calls == ["picky"]
+
+
+@pytest.mark.parametrize("words", ["lost the device handle", "its isolated run is not needed"])
+def test_the_words_of_a_reason_steer_nothing(words):
+    def picky(x):
+        if len(x) == 8:
+            raise Unsupported(words)
+        return x * 2
+
+    for lab in (Lab(), Lab()):
+        tunables = lab.set_of(reference=(2, picky), by8=(1, needs_multiple_of(8)))
+        assert lab.tune(tunables).winner == "by8"
+        assert lab.runs(tunables, ramp(9)) == ["by8", "reference"]
+
+
+@pytest.mark.parametrize("reason", ["lost the device: fault", "its isolated run crashed"])
+def test_a_record_with_no_cause_field_still_bars_an_unsafe_reference(reason, cache_dir):
+    def candidates(lab):
+        return lab.set_of(reference=(2, fail), by8=(1, needs_multiple_of(8)))
+
+    Lab().tune(candidates(Lab()))
+    (path,) = stored_files(cache_dir)
+    path.write_text(path.read_text().replace("RuntimeError: it broke", reason))
+    lab = Lab()
+    with pytest.raises(TuningError, match="refuses"):
+        lab.execute(candidates(lab), ramp(9))
+    assert lab.calls == ["by8"]
