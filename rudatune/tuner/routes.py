@@ -49,19 +49,16 @@ class Routes:
     def drop(self, key: object, device: Device | None, set_name: str | None = None) -> None:
         """Drop one key's routes: on devices of one model or on all, in sets of one name or all."""
         self.generation += 1
+        model = device and device._backend.hardware(1)
         for token, reference in self._sets.copy().items():
             if (tunables := reference()) is not None and set_name in (None, tunables.name):
                 for spelled, by_key in self.table.get(token, {}).copy().items():
-                    if device is None or _model(get_device(spelled)) == _model(device):
+                    if model in (None, get_device(spelled)._backend.hardware(1)):
                         by_key.pop(key, None)
 
     def drop_all(self) -> None:
         self.generation += 1
         self.table.clear()
-
-
-def _model(device: Device) -> str:
-    return device._backend.hardware(1)
 
 
 def route_through(tunables: AnySet, names: tuple[str, ...]) -> Route:

@@ -165,11 +165,7 @@ def _maker_of(tunable: AnyTunable) -> Callable[[], Any]:
     fn = tunable.fn
     if isinstance(fn, Configured):
         return functools.partial(fn.family.make, **fn.family.space._config_at(fn.position))
-    return functools.partial(_itself, fn)
-
-
-def _itself(value: Any) -> Any:
-    return value
+    return lambda: fn
 
 
 # The rest runs in the child.

@@ -24,22 +24,22 @@ class SpaceSearch:
 
     def __init__(self, pools: Mapping[Family, Positions], seed: int) -> None:
         self._pools = pools
-        self._families = list(pools)
         self._starts = [0, *itertools.accumulate(map(len, pools.values()))]
         self._search = Search(self._starts[-1], self._axes(), seed)
 
     def observe(self, tunable: AnyTunable, seconds: float | None) -> None:
         """`None` is a failure. A candidate from outside the pools teaches nothing."""
-        family = tunable.fn.family if isinstance(tunable.fn, Configured) else None
-        if family in self._pools and (index := index_in(self._pools[family], tunable)) is not None:
-            self._search.observe(self._starts[self._families.index(family)] + index, seconds)
+        for (family, pool), start in zip(self._pools.items(), self._starts, strict=False):
+            is_its_own = isinstance(tunable.fn, Configured) and tunable.fn.family is family
+            if is_its_own and (index := index_in(pool, tunable)) is not None:
+                self._search.observe(start + index, seconds)
 
     def suggest(self, count: int) -> list[AnyTunable]:
         return [self._tunable(point) for point in self._search.suggest(count)]
 
     def _tunable(self, point: int) -> AnyTunable:
         number = bisect.bisect_right(self._starts, point) - 1
-        family = self._families[number]
+        family = list(self._pools)[number]
         return family.at(int(self._pools[family][point - self._starts[number]]))
 
     def _axes(self) -> list[Axis]:
