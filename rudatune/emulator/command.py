@@ -8,13 +8,19 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from rudatune.emulator.architectures import ARCHITECTURES
-from rudatune.emulator.installation import counting, faults, install
+from rudatune.emulator.installation import NEWEST_DRIVER, counting, faults, install
 from rudatune.emulator.reports import Counters
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--arch", choices=list(ARCHITECTURES), default="sm_90")
     parser.add_argument("--devices", type=int, default=1, help="how many GPUs (default: 1)")
+    parser.add_argument(
+        "--driver",
+        default=NEWEST_DRIVER,
+        metavar="VERSION",
+        help="the driver's CUDA version, such as 13.0 for driver 580 (default: %(default)s)",
+    )
     parser.add_argument(
         "--no-race-check",
         dest="check_races",
@@ -38,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
     if not args.module and not Path(program[0]).exists():
         return _refuse(f"there is no script {program[0]}")
     try:
-        install(args.arch, args.devices, args.check_races)
+        install(args.arch, args.devices, args.check_races, driver=args.driver)
     except (ValueError, RuntimeError) as error:
         return _refuse(str(error))
     sys.argv = program

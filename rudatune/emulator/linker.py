@@ -23,7 +23,7 @@ from rudatune.emulator.ptx.syntax import (
     parse_variable,
     split_operands,
 )
-from rudatune.emulator.reports import Fault, KernelFault, Unsupported
+from rudatune.emulator.reports import Unsupported
 
 _CALL = re.compile(r"(?:@(!?)(\S+) )?call(?:\.uni)?\b(.*)")
 _RETURN = re.compile(r"(@\S+ )?ret(?:\.uni)?")
@@ -35,7 +35,7 @@ class Module:
     """A PTX module that is loaded: its parsed text, its globals, and the kernels linked so far."""
 
     def __init__(self, text: str, memory: GlobalMemory, arch: Architecture) -> None:
-        self.source = parse(text)
+        self.text, self.source = text, parse(text)
         self.arch = arch
         self._memory = memory
         self._kernels: dict[str, Kernel] = {}
@@ -77,7 +77,8 @@ class _Linker:
     def __init__(self, module: Module, function: Function) -> None:
         self._module = module
         start = module.arch.reserved_shared
-        self._kernel = Kernel(function, start, {"shared": start, "local": 0, "param": 0})
+        ends = {"shared": start, "local": 0, "param": 0}
+        self._kernel = Kernel(function, module.text, start, ends)
         self._root = Scope(self._kernel)
         self._instructions: list[tuple[Statement, Scope]] = []
         self._shared: dict[tuple[str, int], Symbol] = {}
@@ -178,11 +179,4 @@ class _Linker:
         try:
             yield
         except Unsupported as error:
-            fault = Fault(
-                kind="unsupported",
-                detail=str(error),
-                kernel=self._kernel.function.name,
-                line=statement.line,
-                instruction=statement.text,
-            )
-            raise KernelFault(fault) from None
+            raise self._kernel.fault("unsupported", str(error), statement) from None

@@ -1,9 +1,10 @@
-"""Make the cubins that Numba links carry their PTX, and let it compile under any NumPy."""
+"""Patch Numba so that its cubins carry their PTX, with line information, under any NumPy."""
 
 import copy
 import functools
 import importlib.abc
 import importlib.util
+import linecache
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
@@ -14,18 +15,25 @@ from rudatune.emulator.driver.cubin import Cubin
 from rudatune.numpy_shim import NEEDS_ROW_STACK, row_stack_defined
 
 _NUMBA_DRIVER = "numba.cuda.cudadrv.driver"
+_LEFT_ALONE = ("numba", "numba_cuda", "rudatune")
 
 Execute = Callable[[ModuleType], None]
 
 
 def hook_numba() -> None:
     sys.meta_path.insert(0, _OnImport(NEEDS_ROW_STACK, _execute_with_row_stack))
-    module = sys.modules.get(_NUMBA_DRIVER)
-    if module is None:
-        sys.meta_path.insert(0, _OnImport(_NUMBA_DRIVER, _execute_and_patch))
-        return
-    _patch(module)
-    module.driver.__init__()  # it looked for the library at import, and gave up
+    if _NUMBA_DRIVER in sys.modules:
+        sys.modules[_NUMBA_DRIVER].driver.__init__()  # it looked for the library, and gave up
+    patches = {
+        _NUMBA_DRIVER: _attach_ptx,
+        "numba.cuda.dispatcher": _add_line_info,
+        "numba.cuda.cudadrv.nvvm": _make_line_info_linkable,
+    }
+    for name, patch in patches.items():
+        if name in sys.modules:
+            patch(sys.modules[name])
+        else:
+            sys.meta_path.insert(0, _OnImport(name, functools.partial(_execute_and_patch, patch)))
 
 
 class _OnImport(importlib.abc.MetaPathFinder):
@@ -52,12 +60,38 @@ def _execute_with_row_stack(execute: Execute, module: ModuleType) -> None:
         execute(module)
 
 
-def _execute_and_patch(execute: Execute, module: ModuleType) -> None:
+def _execute_and_patch(patch: Execute, execute: Execute, module: ModuleType) -> None:
     execute(module)
-    _patch(module)
+    patch(module)
 
 
-def _patch(module: Any) -> None:
+def _add_line_info(module: Any) -> None:
+    """Compile the program's kernels and device functions as if with `lineinfo=True`."""
+    initialise = module.CUDADispatcher.__init__
+
+    @functools.wraps(initialise)
+    def with_line_info(self: Any, py_func: Any, targetoptions: Any, *args: Any, **kw: Any) -> None:
+        # A fault in one of Numba's functions should name its caller's line. Our own kernels must
+        # compile exactly as for a GPU, and Numba warns about a function whose source is gone.
+        package = (py_func.__module__ or "").partition(".")[0]
+        has_source = bool(linecache.getlines(py_func.__code__.co_filename))
+        if has_source and package not in _LEFT_ALONE and not targetoptions.get("debug"):
+            targetoptions = targetoptions | {"lineinfo": True}
+        initialise(self, py_func, targetoptions, *args, **kw)
+
+    module.CUDADispatcher.__init__ = with_line_info
+
+
+def _make_line_info_linkable(module: Any) -> None:
+    """Numba and NVRTC give one LLVM module flag different merge rules, and then cannot be linked.
+
+    That would fail every float16 kernel, since Numba has NVRTC compile its float16 functions.
+    """
+    prepare, flag = module.llvm_replace, '!"Debug Info Version"'
+    module.llvm_replace = lambda ir: prepare(ir).replace(f"i32 2, {flag}", f"i32 1, {flag}")
+
+
+def _attach_ptx(module: Any) -> None:
     complete = module._Linker.complete
 
     def complete_with_ptx(linker: Any) -> Any:

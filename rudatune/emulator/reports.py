@@ -1,5 +1,6 @@
 """The faults and counters that the emulator reports."""
 
+import linecache
 import re
 from collections import Counter
 from typing import Literal
@@ -11,6 +12,7 @@ FaultKind = Literal[
     "misaligned",
     "race",
     "missing wait",
+    "missing fence",
     "deadlock",
     "timeout",
     "trap",
@@ -31,6 +33,9 @@ class Fault:
         instruction: The instruction on that line.
         block: The block's index, or `None` if the kernel was refused before it ran.
         thread: The thread's index in its block, or `None` likewise.
+        source_file: The file that the instruction was compiled from, such as a Numba kernel's
+            Python file, or `None` if the PTX has no line information.
+        source_line: The line in that file, from 1, or `None` likewise.
     """
 
     kind: FaultKind
@@ -40,12 +45,18 @@ class Fault:
     instruction: str
     block: tuple[int, ...] | None = None
     thread: tuple[int, ...] | None = None
+    source_file: str | None = None
+    source_line: int | None = None
 
     def __str__(self) -> str:
         who = f", block {self.block}, thread {self.thread}" if self.thread is not None else ""
+        source = ""
+        if self.source_file and self.source_line:
+            code = linecache.getline(self.source_file, self.source_line).strip()
+            source = f"  at {self.source_file}:{self.source_line}{code and ': '}{code}\n"
         return (
             f"{self.kind}: {self.detail}\n"
-            f"  in kernel {_python_name(self.kernel)}{who}\n"
+            f"  in kernel {_python_name(self.kernel)}{who}\n{source}"
             f"  at PTX line {self.line}: {self.instruction}"
         )
 

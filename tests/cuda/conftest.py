@@ -85,14 +85,16 @@ def emulated():
 def run_emulated(tmp_path):
     """Runs source text as a script in a new emulated process, even where there is a GPU."""
 
-    def run(source, *arguments, arch="sm_90", devices=1, env=None, check=True):
+    def run(source, *arguments, arch="sm_90", devices=1, driver=None, env=None, check=True):
         script = tmp_path / "emulated_script.py"
         script.write_text(textwrap.dedent(source))
         options = ["--arch", arch, "--devices", str(devices)]
+        options += ["--driver", driver] if driver else []
+        search_path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)]))
         finished = subprocess.run(
             [sys.executable, "-m", "rudatune.emulator", *options, script, *map(str, arguments)],
             cwd=ROOT,
-            env=os.environ | (env or {}),
+            env=os.environ | {"PYTHONPATH": search_path} | (env or {}),
             capture_output=True,
             text=True,
             timeout=600,

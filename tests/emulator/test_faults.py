@@ -26,6 +26,22 @@ def test_a_report_gives_the_line_the_block_and_the_thread(machine):
 
 
 @pytest.mark.parametrize(
+    ("location", "source"),
+    [
+        (".loc 2 7 1", ("/données/a b.py", 7)),
+        (".loc 1 9 3, function_name $name, inlined_at 2 7 1", ("inner.py", 9)),
+        (".loc 2 0 1", (None, None)),
+        ("", (None, None)),
+    ],
+)
+def test_a_report_gives_the_source_line_where_the_ptx_has_one(machine, location, source):
+    files = '.file 1 "inner.py"\n.file 2 "/donn\\303\\251es/a b.py"\n'
+    earlier = files + ".func earlier() {\n.loc 1 3 1\nret; }"
+    fault = fault_of(machine, f"{location}\ntrap;\n.loc 1 50 1\n", functions=earlier)
+    assert (fault.source_file, fault.source_line) == source
+
+
+@pytest.mark.parametrize(
     ("body", "kind", "words"),
     [
         ("ld.global.u32 %r1, [%own+-4];", "out of bounds", "offset -4"),

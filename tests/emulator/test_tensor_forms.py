@@ -126,3 +126,15 @@ def test_a_tensor_map_that_overstates_its_tensor_is_out_of_bounds(machine):
     tensor = map_of(machine, np.zeros((2, 8), np.uint32), shape=(8, 4), box=(8, 4), steps=(1, 1))
     with pytest.raises(KernelFault, match="out of bounds"):
         load_with_tma(machine, tensor, "2d", "{0, 0};", 32)
+
+
+@pytest.mark.parametrize(("rank", "bits"), [(4, 8), (5, 5)])
+def test_an_im2col_offset_keeps_only_the_bits_that_its_rank_leaves_it(machine, rank, bits):
+    row = np.arange(1, 1201, dtype=np.uint32).reshape(300, 4)
+    zeros = (0,) * (rank - 2)
+    fields = {"box": (4,), "steps": (1,) * rank, "pixels": 8, "lower": zeros, "upper": zeros}
+    tensor = map_of(machine, row.reshape(*[1] * (rank - 2), 300, 4), **fields)
+    for offset, kept in (2**bits - 1, 2**bits - 1), (2**bits + 3, 3):
+        operands = "{0" + ", 0" * (rank - 1) + f"}};, {{{offset}" + ", 0" * (rank - 3) + "}"
+        got = load_with_tma(machine, tensor, f"{rank}d.im2col", operands, 32)
+        np.testing.assert_array_equal(got.reshape(8, 4), row[kept : kept + 8])

@@ -67,6 +67,7 @@ def test_a_triton_matmul_matches_numpy_exactly(machine, name, shape):
         ("sm80_fp16_64x64x32_nn", r"cp\.async\.commit_group;", "missing wait"),
         ("sm90_fp16_64x64x64_nn", r"wgmma\.wait_group\.sync\.aligned \d+;", "missing wait"),
         ("sm90_fp16_64x64x64_nn", r"wgmma\.fence\.sync\.aligned;", "missing wait"),
+        ("sm90_fp16_64x64x64_nn", r"fence\.proxy\.async.*", "missing fence"),
         ("sm90_tma_fp16_64x64x64_nt", r"mbarrier\.try_wait.*\n.*", "missing wait"),
         ("sm90_tma_fp16_64x64x64_nt", r".*mbarrier\.arrive\.expect_tx.*", "deadlock"),
         ("sm90_tma_fp16_64x64x64_nt", r".*mbarrier\.init.*", "illegal instruction"),

@@ -10,8 +10,6 @@ from rudatune.emulator import architectures as limits
 from rudatune.emulator.driver.calls import Int, Pointer, Status, call, put, put_int, require
 from rudatune.emulator.driver.state import Context, Driver
 
-DRIVER_VERSION = 13050
-
 
 @call("cuInit")
 def initialise(driver: Driver) -> None:
@@ -21,7 +19,7 @@ def initialise(driver: Driver) -> None:
 
 @call("cuDriverGetVersion")
 def driver_version(driver: Driver, result: Pointer) -> None:
-    put_int(result, DRIVER_VERSION)
+    put_int(result, driver.version)
 
 
 @functools.cache

@@ -2,13 +2,14 @@
 
 import ctypes
 import struct
+from collections.abc import Iterator
 from typing import NamedTuple
 
 MAGIC = b"\x7fELF"
 _SECTION = struct.Struct("<IIQQQQ24x")  # name, type, flags, address, offset, size
 _LINEINFO_PTX = ".nv_debug_ptx_txt"  # the assembler's own copy, with a NUL after each line
 _ATTACHED_PTX = ".emulator.ptx"
-_REGISTER_COUNT, _FRAME_SIZE = 0x2F, 0x11  # attributes in .nv.info
+_REGISTER_COUNT, _FRAME_SIZE, _REGISTER_RECONFIG = 0x2F, 0x11, 0x54  # attributes in .nv.info
 
 
 class Section(NamedTuple):
@@ -69,20 +70,26 @@ class Cubin:
     def local_bytes(self, kernel: str) -> int:
         return self._attribute(_FRAME_SIZE, kernel)
 
+    def reallocates_registers(self, kernel: str) -> bool:
+        """The assembler drops `setmaxnreg` from code that is to be linked, as by nvJitLink."""
+        return _REGISTER_RECONFIG in dict(self._attributes(f".nv.info.{kernel}"))
+
     def _attribute(self, wanted: int, kernel: str) -> int:
-        info, position = self._contents(".nv.info"), 0
-        while position < len(info):
-            form, attribute, length = struct.unpack_from("<BBH", info, position)
-            position += 4
-            if form != 4:  # the value was in the header itself
-                continue
+        for attribute, data in self._attributes(".nv.info"):
             if attribute == wanted:
-                symbol, value = struct.unpack_from("<II", info, position)
+                symbol, value = struct.unpack_from("<II", data)
                 (name,) = struct.unpack_from("<I", self._contents(".symtab"), 24 * symbol)
                 if self._text(self._sections[".strtab"].offset + name) == kernel:
                     return int(value)
-            position += length
         return 0
+
+    def _attributes(self, section: str) -> Iterator[tuple[int, bytes]]:
+        info, position = self._contents(section), 0
+        while position < len(info):
+            form, attribute, length = struct.unpack_from("<BBH", info, position)
+            end = position + 4 + (length if form == 4 else 0)  # other forms fit in the header
+            yield attribute, info[position + 4 : end]
+            position = end
 
     def _contents(self, name: str) -> bytes:
         offset, size = self._sections.get(name, (0, 0))

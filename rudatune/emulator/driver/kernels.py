@@ -65,6 +65,7 @@ class LoadedKernel:
     registers: int
     local_bytes: int
     name: ctypes.Array[ctypes.c_char]
+    reallocates_registers: bool
     settings: dict[tuple[int, int], int] = attrs.Factory(dict)  # by device and attribute
 
     @property
@@ -140,7 +141,9 @@ def find_kernel(driver: Driver, result: Pointer, handle: Pointer, symbol: Text) 
         cubin = library.cubin
         registers = cubin.registers(name) if cubin else _REGISTERS_WITHOUT_A_CUBIN
         local_bytes = cubin.local_bytes(name) if cubin else kernel.ends["local"]
-        function = LoadedKernel(kernel, registers, local_bytes, ctypes.create_string_buffer(symbol))
+        reallocates = cubin is not None and cubin.reallocates_registers(name)
+        c_name = ctypes.create_string_buffer(symbol)
+        function = LoadedKernel(kernel, registers, local_bytes, c_name, reallocates)
         library.functions[name] = driver.add(function)
     put(result, library.functions[name])
 
@@ -302,6 +305,7 @@ def launch_kernel(
         dynamic_shared=shared,
         devices=frozenset({context.device, *context.peers}),
         is_cooperative=is_cooperative,
+        registers=function.registers if function.reallocates_registers else 0,
         check_races=driver.check_races,
         step_limit=driver.step_limit,
     )

@@ -83,8 +83,9 @@ class _ThreadState(threading.local):
 class Driver:
     """The state of the emulated driver: its devices, their memory, and every open handle."""
 
-    def __init__(self, arch: Architecture, devices: int, check_races: bool) -> None:
+    def __init__(self, arch: Architecture, devices: int, check_races: bool, version: int) -> None:
         self.arch = arch
+        self.version = version  # as cuDriverGetVersion gives it: 13010 is CUDA 13.1
         self.check_races = check_races
         self.step_limit = STEP_LIMIT
         self.initialised_in: int | None = None  # the id of the process that called cuInit

@@ -22,6 +22,8 @@ from rudatune.emulator.machine.tensor_map import SIZE, TensorMap
 # By CUtensorMapDataType. The types that convert or pack as they copy are not modelled.
 _ITEMSIZES = (1, 2, 4, 4, 8, 8, 2, 4, 8, 2)
 _FIRST_FLOAT = 6
+# These drivers can mark a small tensor as large. Here they always do, so that no test misses it.
+_LAST_VERSION_WITH_SMALL_TENSOR_BUG = 13010
 _CORNER_LIMITS = {3: 32768, 4: 128, 5: 16}
 
 
@@ -115,6 +117,7 @@ def _describe(
         steps=get_array(steps, rank, ctypes.c_uint32),
         swizzle=16 << swizzle,
         fills_nan=bool(fill),
+        large_tensor_bit=driver.version <= _LAST_VERSION_WITH_SMALL_TENSOR_BUG,
     )
 
 

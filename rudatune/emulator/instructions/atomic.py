@@ -39,6 +39,7 @@ _UPDATES: dict[str, Callable[..., Any]] = {
 def atomic(op: Decoder) -> Action:
     op.option("relaxed", "acquire", "release", "acq_rel")
     op.option(*SCOPES)
+    op.cache_hint()
     space, kind = op.space("global", "shared"), op.require(*_UPDATES)
     name = op.require(*BITS, *INTEGERS, *((*FLOATS, *PAIRS) if kind == "add" else ()))
     dtype, update, in_sequence = DTYPES[name], _UPDATES[kind], _in_sequence(kind)

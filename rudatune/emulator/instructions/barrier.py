@@ -8,7 +8,7 @@ import numpy as np
 
 from rudatune.emulator.instructions.decoder import Decoder, instruction
 from rudatune.emulator.machine.batch import Action, Batch
-from rudatune.emulator.machine.races import AGENTS
+from rudatune.emulator.machine.races import CLOCK_SIZE
 from rudatune.emulator.ptx.formats import PRED, U32, Array
 from rudatune.emulator.ptx.kernel import Mask
 
@@ -24,7 +24,7 @@ class _BlockBarrier:
         self.votes = np.zeros(batch.size, bool)
         self.trues = np.zeros(batch.size, U32)  # of the round that released the lane
         self.falses = np.zeros(batch.size, U32)
-        self._clocks = np.zeros((batch.blocks, AGENTS), np.int64)
+        self._clocks = np.zeros((batch.blocks, CLOCK_SIZE), np.int64)
 
     def arrive(self, lanes: Array, votes: Array | None, *, wait: bool) -> None:
         batch = self._batch

@@ -42,6 +42,7 @@ def copy(op: Decoder) -> Action:
     if (op.space("shared"), op.space("global")) != ("shared", "global"):
         raise Unsupported("`cp.async` copies from .global to .shared")
     op.option(*PREFETCH_SIZES)
+    op.cache_hint()
     d, a, size, *limit = op.operands(3, 4)
     width = parse_number(size)
     if width not in ((16,) if bypasses_l1 else (4, 8, 16)):

@@ -108,8 +108,15 @@ class Decoder:
     def converges(self, lanes: int = 32, members: str | None = None) -> None:
         """Run only once the whole warp or warpgroup is here, or the `members` of the warp."""
         self._converge_width, self.waits = lanes, True
+        self.kernel.widest_convergence = max(self.kernel.widest_convergence, lanes)
         if members is not None:
             self._members = self.source(members, U32)
+
+    def cache_hint(self) -> None:
+        """Take `.L2::cache_hint`, and the policy that it adds as the last operand."""
+        if self.option("L2::cache_hint"):
+            self.needs(80)
+            self.source(self.arguments.pop(), U64)
 
     def stores(self, space: str, width: int) -> None:
         if space in ("shared", "generic"):

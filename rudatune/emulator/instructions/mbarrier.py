@@ -7,7 +7,7 @@ import numpy as np
 
 from rudatune.emulator.instructions.decoder import Decoder, instruction
 from rudatune.emulator.machine.batch import Action, Batch
-from rudatune.emulator.machine.races import AGENTS
+from rudatune.emulator.machine.races import CLOCK_SIZE
 from rudatune.emulator.machine.spaces import UNITS
 from rudatune.emulator.ptx.formats import U32, U64, Array
 from rudatune.emulator.ptx.kernel import Mask, Reader
@@ -33,7 +33,7 @@ class MBarrier:
         self.pending_bytes = 0
         self.phase = 0
         self.copies: list[BulkCopy] = []
-        self._current_clock = np.zeros(AGENTS, np.int64)  # the clock of the phase under way
+        self._current_clock = np.zeros(CLOCK_SIZE, np.int64)  # the clock of the phase under way
         self.clock = self._current_clock.copy()  # of the phases that are complete
 
     def arrive(self, lanes: Array, count: int) -> None:

@@ -18,6 +18,8 @@ from rudatune.emulator.reports import Unsupported
 
 _decode = functools.lru_cache(maxsize=64)(TensorMap.decode)
 _POISON = np.full(16, POISON, U8).view(UNITS[16])
+# By the tensor's rank. The hardware packs all the im2col offsets of a copy into 16 bits.
+_TAP_BITS = {3: 16, 4: 8, 5: 5}
 
 
 class _Destination:
@@ -41,7 +43,8 @@ class _Destination:
         cells = None
         if batch.races:
             batch.races.sync_warps(np.array([lane >> 5]))
-            cells = batch.races.start_write(np.full(offsets.size, lane), offsets, 16)
+            lanes = np.full(offsets.size, lane)
+            cells = batch.races.start_write(lanes, offsets, 16, async_proxy=True)
         access.units(16).put(offsets >> 4, _POISON)
         ((barrier, _),) = find_mbarriers(batch, "shared", self._barrier(registers), only)
         barrier.copies.append(BulkCopy(offsets, data.view(UNITS[16]), cells))
@@ -50,6 +53,7 @@ class _Destination:
 
 @instruction("cp.async.bulk")
 def copy_bytes(op: Decoder) -> Action:
+    op.cache_hint()
     d, a, n, barrier = op.operands(4)
     destination, source, size = _Destination(op, d, barrier), op.address(a), op.source(n, U32)
 
@@ -69,6 +73,7 @@ def copy_bytes(op: Decoder) -> Action:
 def copy_tensor(op: Decoder) -> Action:
     rank = int(op.require("1d", "2d", "3d", "4d", "5d")[0])
     im2col = op.option("tile", "im2col") == "im2col"
+    op.cache_hint()
     d, source, barrier, *offsets = op.operands(4 if im2col else 3)
     destination = _Destination(op, d, barrier)
     where, coordinates = elements(source)
@@ -91,14 +96,32 @@ def copy_tensor(op: Decoder) -> Action:
                     detail = "the address does not hold a tensor map of this rank and mode"
                     batch.fail("illegal instruction", detail, lane)
                 start = [int(read(registers)[lane]) for read in starts]
-                tap = [int(read(registers)[lane]) for read in taps]
+                tap = [int(read(registers)[lane]) % (1 << _TAP_BITS[rank]) for read in taps]
                 data = _gather(batch, lane, tensor, start, tap)
                 destination.start_copy(batch, lane, data, 128, tensor.swizzle)
 
     return run
 
 
+@instruction("cp.async.bulk.prefetch")
+def prefetch(op: Decoder) -> Action:
+    op.needs(90)
+    if op.option("tensor"):
+        op.require("1d", "2d", "3d", "4d", "5d")
+        op.option("tile", "im2col")
+    op.require("L2")
+    op.require("global")
+    op.cache_hint()
+    return lambda batch, mask: None
+
+
 def _gather(batch: Batch, lane: int, tensor: TensorMap, start: list[int], tap: list[int]) -> Array:
+    if tensor.large_tensor_bit and tensor.span < tensor_map.LARGE_TENSOR_BYTES:
+        detail = (
+            f"the tensor map of a tensor of {tensor.span} bytes has bit 85 set, as drivers up to "
+            "CUDA 13.1 leave it. TMA may then read past a tensor under 128 KiB: clear the bit"
+        )
+        batch.fail("out of bounds", detail, lane)
     if start[0] * tensor.itemsize % 16:
         batch.fail("misaligned", "a tile must start at a multiple of 16 bytes in its row", lane)
     if tensor.swizzle not in (16, tensor.box[0] * tensor.itemsize):

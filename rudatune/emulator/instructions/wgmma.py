@@ -46,12 +46,6 @@ class _Pipelines:
                 batch.add_lanes(batch.registers_in_flight, register, lanes)
 
 
-def _warpgroups(batch: Batch, mask: Mask) -> list[int]:
-    if batch.threads % _WARPGROUP:
-        batch.fail("unsupported", "wgmma is modelled in blocks of whole warpgroups", 0)
-    return [int(x) * _WARPGROUP for x in batch.active(mask)[::_WARPGROUP].nonzero()[0]]
-
-
 def _start(op: Decoder) -> None:
     op.needs(90)
     op.require("sync")
@@ -74,7 +68,7 @@ def commit(op: Decoder) -> Action:
     _start(op)
 
     def run(batch: Batch, mask: Mask) -> None:
-        for first in _warpgroups(batch, mask):
+        for first in batch.warpgroups(mask):
             batch.state(_Pipelines).groups[first].append(_Group())
 
     return run
@@ -87,7 +81,7 @@ def wait(op: Decoder) -> Action:
 
     def run(batch: Batch, mask: Mask) -> None:
         pipelines = batch.state(_Pipelines)
-        for first in _warpgroups(batch, mask):
+        for first in batch.warpgroups(mask):
             groups = pipelines.groups[first]
             while len(groups) > may_remain + 1:
                 for slots in groups.pop(0).reads:
@@ -122,7 +116,7 @@ def multiply(op: Decoder) -> Action:
         registers, pipelines = batch.registers, batch.state(_Pipelines)
         sums = np.array(total.read(registers), F32).reshape(-1, 64, width)
         held = fragment.read(registers).reshape(-1, 64, depth) if fragment else sums
-        for first in _warpgroups(batch, mask):
+        for first in batch.warpgroups(mask):
             if not pipelines.fenced[first]:
                 batch.fail("missing wait", "no wgmma.fence comes before this wgmma", first)
             index, group = first // _WARPGROUP, pipelines.groups[first][-1]

@@ -20,5 +20,6 @@ class Launch:
     dynamic_shared: int = 0
     devices: frozenset[int] = frozenset({0})  # whose memory it can reach
     is_cooperative: bool = False  # every block runs at once
+    registers: int = 0  # per thread at the start, if the cubin's `setmaxnreg` takes effect
     check_races: bool = True
     step_limit: int = STEP_LIMIT

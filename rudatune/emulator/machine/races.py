@@ -5,6 +5,10 @@ synchronisation. Each warp has a vector clock, which says up to what time it has
 of every other agent. Two accesses race if one writes and the later cannot have seen the earlier.
 Agents are the block's warps, and one copy engine for each mbarrier.
 
+`wgmma` and TMA use shared memory through the async proxy, and see an ordinary write only if a
+`fence.proxy.async` lies between the two. So a clock has a second part, which says up to what time
+each warp's writes are known to be fenced. Barriers pass on both parts alike.
+
 Clocks are kept for warps, not threads: when one lane synchronises, its whole warp is taken to
 have done so.
 """
@@ -16,7 +20,8 @@ import numpy as np
 from rudatune.emulator.machine.lanes import Lanes
 from rudatune.emulator.ptx.formats import Array
 
-AGENTS = 64
+_WARPS, _AGENTS = 32, 64  # at most, in a block
+CLOCK_SIZE = _AGENTS + _WARPS
 _FIRST_ENGINE = 1024  # engines are numbered as threads that no block can have
 _TICK = 2048  # leaves room in a stamp for the thread
 _THREAD_MASK = _TICK - 1
@@ -33,8 +38,8 @@ class RaceChecker:
         self._warps = batch.threads // 32  # in a block
         self._now = _TICK
         # A stamp of 0 is no access, and every clock starts past it.
-        self._clocks = np.ones((batch.size // 32, AGENTS), np.int64)
-        self._clock_row = (batch.lanes >> 5) * AGENTS
+        self._clocks = np.ones((batch.size // 32, CLOCK_SIZE), np.int64)
+        self._clock_row = (batch.lanes >> 5) * CLOCK_SIZE
         self._writes = np.zeros(shared_bytes // self._granularity, np.int64)
         self._reads = np.zeros((self._writes.size, self._warps), np.int64)  # the last of each warp
 
@@ -77,12 +82,16 @@ class RaceChecker:
         lanes, cells = self._cells(lanes, offsets, width)
         self._check_writes(lanes, self._batch.thread.take(lanes), cells, "updates")
 
-    def start_write(self, lanes: Array, offsets: Array, width: int) -> Array:
+    def start_write(
+        self, lanes: Array, offsets: Array, width: int, *, async_proxy: bool = False
+    ) -> Array:
         """An asynchronous copy is issued. Returns its cells, for `finish_write`."""
         lanes, cells = self._cells(lanes, offsets, width)
         threads = self._batch.thread.take(lanes)
         self._check_writes(lanes, threads, cells, "starts a copy into")
         self._check_reads(lanes, threads, cells)
+        if async_proxy:
+            self._check_fenced(lanes[0], cells, "this bulk copy overwrites")
         self._writes.put(cells, threads + _IN_FLIGHT)
         return cells
 
@@ -98,11 +107,12 @@ class RaceChecker:
         clock[thread >> 5] = self._now
 
     def start_read(self, lane: int, offsets: Array, width: int) -> Array:
-        """An asynchronous reader is issued by this lane. Returns its slots, for `finish_read`."""
+        """This lane issues a read through the async proxy. Returns its slots, for `finish_read`."""
         self.sync_warps(np.array([lane >> 5]))
         lanes, cells = self._cells(np.full(offsets.size, lane), offsets, width)
         threads = self._batch.thread.take(lanes)
         self._check_writes(lanes, threads, cells, "reads")
+        self._check_fenced(lane, cells, "this wgmma reads")
         slots = cells * self._warps + (threads >> 5)
         self._reads.put(slots, threads + _IN_FLIGHT)
         return np.asarray(slots)
@@ -122,8 +132,16 @@ class RaceChecker:
     def sync_blocks(self) -> None:
         """Every thread has passed a barrier."""
         self.sync_warps(slice(None))
-        clocks = self._clocks.reshape(-1, self._warps, AGENTS)
+        clocks = self._clocks.reshape(-1, self._warps, CLOCK_SIZE)
         clocks[:] = clocks.max(axis=1, keepdims=True)
+
+    def fence_async_proxy(self, warps: Array) -> None:
+        """The writes that these warps have made or seen become visible to the async proxy."""
+        self._now += _TICK
+        self._clocks[warps, _AGENTS:] = np.maximum(
+            self._clocks[warps, _AGENTS:], self._clocks[warps, :_WARPS]
+        )
+        self._clocks[warps, _AGENTS + warps % self._warps] = self._now
 
     def release(self, warps: Array) -> Array:
         """The clocks that these warps hand to whoever waits for them."""
@@ -175,6 +193,18 @@ class RaceChecker:
                 detail = "this thread writes shared memory that is still being read asynchronously"
                 self._batch.fail("missing wait", detail, lanes[first])
             self._race(lanes[first], "writes", "read", stamps[first, warp] & _THREAD_MASK)
+
+    def _check_fenced(self, lane: int, cells: Array, access: str) -> None:
+        stamps = self._writes.take(cells)
+        writers = stamps & _THREAD_MASK
+        fenced_until = self._clocks[lane >> 5, _AGENTS:].take(writers >> 5, mode="clip")
+        unfenced = (writers < _FIRST_ENGINE) & (stamps >= fenced_until)
+        if unfenced.any():
+            detail = (
+                f"{access} shared memory that thread {writers[unfenced.argmax()]} wrote, "
+                "with no fence.proxy.async between them"
+            )
+            self._batch.fail("missing fence", detail, lane)
 
     def _race(self, lane: int, verb: str, other_verb: str, other: int) -> NoReturn:
         if other >= _FIRST_ENGINE:

@@ -13,8 +13,10 @@ import numpy as np
 from rudatune.emulator.ptx.formats import Array
 
 SIZE = 128
+LARGE_TENSOR_BYTES = 128 * 1024
+_LARGE_TENSOR_FLAG = 1 << 21  # of the second word: bit 85, where the real encoding has it
 _MAGIC = b"EMULATED"
-_LAYOUT = struct.Struct("<8sQ4BH5I5Q5H5B3h3h")
+_LAYOUT = struct.Struct("<8s2Q4BH5I5Q5H5B3h3h")
 
 
 @attrs.frozen(kw_only=True)
@@ -32,12 +34,20 @@ class TensorMap:
     pixels: int = 0  # of one im2col load; 0 for a tiled map
     lower: tuple[int, ...] = ()  # the corners of the im2col box, from W outward
     upper: tuple[int, ...] = ()
+    large_tensor_bit: bool = False
+
+    @property
+    def span(self) -> int:
+        """The bytes from the first element to the end of the last."""
+        axes = zip(self.shape, self.strides, strict=True)
+        return self.itemsize + sum((size - 1) * stride for size, stride in axes)
 
     def encode(self) -> bytes:
         def padded(values: tuple[int, ...], length: int) -> tuple[int, ...]:
             return values + (0,) * (length - len(values))
 
-        head = self.address, self.itemsize, len(self.shape), self.swizzle, self.fills_nan
+        flags = self.large_tensor_bit * _LARGE_TENSOR_FLAG
+        head = flags, self.address, self.itemsize, len(self.shape), self.swizzle, self.fills_nan
         axes = (padded(x, 5) for x in (self.shape, self.strides, self.box, self.steps))
         corners = padded(self.lower, 3) + padded(self.upper, 3)
         data = _LAYOUT.pack(_MAGIC, *head, self.pixels, *sum(axes, ()), *corners)
@@ -45,7 +55,8 @@ class TensorMap:
 
     @staticmethod
     def decode(data: bytes) -> TensorMap | None:
-        magic, address, itemsize, rank, swizzle, nan, pixels, *rest = _LAYOUT.unpack_from(data)
+        magic, flags, address, *rest = _LAYOUT.unpack_from(data)
+        itemsize, rank, swizzle, nan, pixels, *rest = rest
         if magic != _MAGIC:
             return None
         spatial = rank - 2 if pixels else 0
@@ -61,6 +72,7 @@ class TensorMap:
             pixels=pixels,
             lower=tuple(rest[20 : 20 + spatial]),
             upper=tuple(rest[23 : 23 + spatial]),
+            large_tensor_bit=bool(flags & _LARGE_TENSOR_FLAG),
         )
 
     def tile(self, start: list[int]) -> list[Array]:

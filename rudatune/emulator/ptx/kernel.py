@@ -6,7 +6,8 @@ from typing import NamedTuple
 import attrs
 
 from rudatune.emulator.ptx.formats import Array, DType
-from rudatune.emulator.ptx.syntax import Function, Variable
+from rudatune.emulator.ptx.syntax import Function, Statement, Variable, source_location
+from rudatune.emulator.reports import Fault, FaultKind, KernelFault
 
 Mask = Array | None  # the lanes that take part; None is all of them
 Registers = list[Array]
@@ -42,6 +43,7 @@ class Kernel:
     """A linked kernel, with every device function inlined."""
 
     function: Function
+    ptx: str  # the text of its module
     shared_start: int
     ends: dict[str, int]  # of the static variables in "shared", "local" and "param"
     parameters: list[tuple[int, int]] = attrs.Factory(list)  # offset and size
@@ -49,6 +51,7 @@ class Kernel:
     register_types: list[DType] = attrs.Factory(list)
     constants: dict[int, int | str] = attrs.Factory(dict)  # register: number or special's name
     narrowest_store: int = 16  # to shared memory, in bytes: the race check's granularity
+    widest_convergence: int = 32  # the most lanes that one of its instructions needs together
 
     def place(self, variable: Variable, space: str) -> Symbol:
         address = -(-self.ends[space] // variable.align) * variable.align
@@ -58,3 +61,25 @@ class Kernel:
     def new_register(self, dtype: DType) -> int:
         self.register_types.append(dtype)
         return len(self.register_types) - 1
+
+    def fault(
+        self,
+        kind: FaultKind,
+        detail: str,
+        statement: Statement,
+        block: tuple[int, ...] | None = None,
+        thread: tuple[int, ...] | None = None,
+    ) -> KernelFault:
+        file, line = source_location(self.ptx, statement.line) or (None, None)
+        fault = Fault(
+            kind=kind,
+            detail=detail,
+            kernel=self.function.name,
+            line=statement.line,
+            instruction=statement.text,
+            block=block,
+            thread=thread,
+            source_file=file,
+            source_line=line,
+        )
+        return KernelFault(fault)

@@ -1,5 +1,6 @@
 """Split PTX text into functions, declarations and statements. No meaning is given to them here."""
 
+import os
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -88,6 +89,21 @@ def parse(text: str) -> ParsedModule:
         elif header is None and not item[1].startswith(".pragma"):
             variables.append(parse_variable(item[1]))
     return ParsedModule(int(target[1]), tuple(variables), functions)
+
+
+def source_location(text: str, line: int) -> tuple[str, int] | None:
+    """The file and line that a line of PTX was compiled from, if the PTX has line information."""
+    for earlier in reversed(text.split("\n")[:line]):
+        if found := re.match(r"\s*\.loc\s+(\d+)\s+(\d+)", earlier):
+            file = re.search(rf'\.file\s+{found[1]}\s+"((?:[^"\\]|\\.)*)"', text)
+            if file is None or found[2] == "0":  # line 0 is code that the compiler made up
+                return None
+            # The name is a C string, with octal escapes for the bytes outside ASCII.
+            name = file[1].encode().decode("unicode_escape").encode("latin-1")
+            return os.fsdecode(name), int(found[2])
+        if re.search(r"\.(entry|func)\b", earlier):
+            break
+    return None
 
 
 def parse_variable(text: str) -> Variable:

@@ -24,13 +24,12 @@ class _InstallOnImport:
         # Numba's own finder answers for `numba.cuda` first, but importing that reaches the others.
         if name not in _NEED_THE_DRIVER or not self._setting:
             return
-        arch, devices, check_races = self._setting.split(",")
-        self._setting = ""
+        setting, self._setting = self._setting, ""
         if "rudatune" not in sys.modules and importlib.util.find_spec("rudatune") is None:
             sys.path.append(str(_HERE.parents[2]))
         from rudatune.emulator.installation import install_inherited
 
-        install_inherited(arch, int(devices), check_races == "1")
+        install_inherited(setting)
 
 
 def _run_shadowed_sitecustomize() -> None:

@@ -42,6 +42,7 @@ def test_a_module_runs_with_its_own_options():
         (("absent.py",), "no script absent.py"),
         (("-m", "absent.module"), "no module absent.module"),
         (("--devices", "0", "-m", "this"), "from 1 to 8"),
+        (("--driver", "580", "-m", "this"), "a CUDA version from '12.0'"),
     ],
 )
 def test_bad_usage_is_named(arguments, words):

@@ -158,6 +158,21 @@ def test_the_clock_is_repeatable_and_each_stream_has_its_own(
     assert milliseconds(64, device.create_stream()) == 0
 
 
+@pytest.mark.parametrize(("kept", "faults"), [(True, ["deadlock"]), (False, [])])
+def test_setmaxnreg_counts_only_where_the_assembler_kept_it(emulated, device, kept, faults):
+    if device.arch != "90":
+        pytest.skip("setmaxnreg needs sm_90")
+    source = """extern "C" __global__ __launch_bounds__(384, 1) void greedy(int *counter) {
+        asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+    }"""
+    options = ProgramOptions(arch="sm_90a", lineinfo=True)
+    code = Program(source, "c++", options).compile("cubin" if kept else "ptx")
+    if not kept:  # PTX is assembled by nvJitLink, which drops the instruction
+        code = Program(bytes(code.code).decode(), "ptx", options).compile("cubin")
+    checked((raw_launch(code.get_kernel("greedy"), 0, block=(384, 1, 1)),))
+    assert [fault.kind for fault in emulated.recover()] == faults
+
+
 def test_a_copy_past_the_end_and_a_huge_allocation_are_errors(counter):
     assert driver.cuMemsetD8(counter, 0, 1 << 30)[0] == Result.CUDA_ERROR_INVALID_VALUE
     assert driver.cuMemAlloc(1 << 50)[0] == Result.CUDA_ERROR_OUT_OF_MEMORY
