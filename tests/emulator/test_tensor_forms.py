@@ -138,3 +138,12 @@ def test_an_im2col_offset_keeps_only_the_bits_that_its_rank_leaves_it(machine, r
         operands = "{0" + ", 0" * (rank - 1) + f"}};, {{{offset}" + ", 0" * (rank - 3) + "}"
         got = load_with_tma(machine, tensor, f"{rank}d.im2col", operands, 32)
         np.testing.assert_array_equal(got.reshape(8, 4), row[kept : kept + 8])
+
+
+def test_a_tf32_map_rounds_to_nearest_even_and_leaves_infinity_and_nan(machine):
+    ulp = 2.0**-10
+    given = [1 + ulp / 2, 1 + 3 * ulp / 2, -1 - 0.6 * ulp, 2 - ulp / 4, 0.5, 0, np.inf, np.nan]
+    want = [1, 1 + 2 * ulp, -1 - ulp, 2, 0.5, 0, np.inf, np.nan]
+    tensor = map_of(machine, np.float32([given]), box=(8, 1), steps=(1, 1), rounds_to_tf32=True)
+    got = load_with_tma(machine, tensor, "2d", "{0, 0};", 8)
+    np.testing.assert_array_equal(got.view(np.float32), want)

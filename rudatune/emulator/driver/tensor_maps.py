@@ -19,8 +19,9 @@ from rudatune.emulator.driver.calls import (
 from rudatune.emulator.driver.state import Driver
 from rudatune.emulator.machine.tensor_map import SIZE, TensorMap
 
-# By CUtensorMapDataType. The types that convert or pack as they copy are not modelled.
-_ITEMSIZES = (1, 2, 4, 4, 8, 8, 2, 4, 8, 2)
+# By CUtensorMapDataType. The types that flush subnormals or pack as they copy are not modelled.
+_TFLOAT32 = 11
+_ITEMSIZES = dict(enumerate((1, 2, 4, 4, 8, 8, 2, 4, 8, 2))) | {_TFLOAT32: 4}
 _FIRST_FLOAT = 6
 # These drivers can mark a small tensor as large. Here they always do, so that no test misses it.
 _LAST_VERSION_WITH_SMALL_TENSOR_BUG = 13010
@@ -105,7 +106,7 @@ def _describe(
 ) -> TensorMap:
     driver.current()
     require(driver.arch.sm >= 90, "tensor maps need sm_90", Status.NOT_SUPPORTED)
-    modelled = 0 <= dtype < len(_ITEMSIZES) and not interleave and 0 <= swizzle <= 3
+    modelled = dtype in _ITEMSIZES and not interleave and 0 <= swizzle <= 3
     require(modelled, "this type, interleave or swizzle is not modelled", Status.NOT_SUPPORTED)
     require(not fill or dtype >= _FIRST_FLOAT, "only floats can be filled with NaN")
     return TensorMap(
@@ -117,6 +118,7 @@ def _describe(
         steps=get_array(steps, rank, ctypes.c_uint32),
         swizzle=16 << swizzle,
         fills_nan=bool(fill),
+        rounds_to_tf32=dtype == _TFLOAT32,
         large_tensor_bit=driver.version <= _LAST_VERSION_WITH_SMALL_TENSOR_BUG,
     )
 

@@ -11,7 +11,7 @@ from rudatune.emulator.machine.batch import Action, Batch
 from rudatune.emulator.machine.memory import POISON
 from rudatune.emulator.machine.spaces import UNITS
 from rudatune.emulator.machine.tensor_map import TensorMap, swizzled
-from rudatune.emulator.ptx.formats import S32, U8, U16, U32, UNSIGNED, Array
+from rudatune.emulator.ptx.formats import F32, S32, U8, U16, U32, UNSIGNED, Array
 from rudatune.emulator.ptx.kernel import Mask
 from rudatune.emulator.ptx.syntax import elements
 from rudatune.emulator.reports import Unsupported
@@ -142,4 +142,7 @@ def _gather(batch: Batch, lane: int, tensor: TensorMap, start: list[int], tap: l
         found = batch.spaces.allocation(tensor.address, span, lane)
         memory = found.contents[tensor.address - found.address :][:span].view(bits)
         data[inside] = memory.take(wanted // tensor.itemsize)
+    if tensor.rounds_to_tf32:  # to nearest even
+        rounded = (data + 0xFFF + (data >> 13 & 1)) & 0xFFFFE000
+        data = np.where(np.isfinite(data.view(F32)), rounded, data)
     return data.ravel()

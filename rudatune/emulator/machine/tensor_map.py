@@ -34,6 +34,7 @@ class TensorMap:
     pixels: int = 0  # of one im2col load; 0 for a tiled map
     lower: tuple[int, ...] = ()  # the corners of the im2col box, from W outward
     upper: tuple[int, ...] = ()
+    rounds_to_tf32: bool = False
     large_tensor_bit: bool = False
 
     @property
@@ -46,7 +47,7 @@ class TensorMap:
         def padded(values: tuple[int, ...], length: int) -> tuple[int, ...]:
             return values + (0,) * (length - len(values))
 
-        flags = self.large_tensor_bit * _LARGE_TENSOR_FLAG
+        flags = self.large_tensor_bit * _LARGE_TENSOR_FLAG | self.rounds_to_tf32
         head = flags, self.address, self.itemsize, len(self.shape), self.swizzle, self.fills_nan
         axes = (padded(x, 5) for x in (self.shape, self.strides, self.box, self.steps))
         corners = padded(self.lower, 3) + padded(self.upper, 3)
@@ -72,6 +73,7 @@ class TensorMap:
             pixels=pixels,
             lower=tuple(rest[20 : 20 + spatial]),
             upper=tuple(rest[23 : 23 + spatial]),
+            rounds_to_tf32=bool(flags & 1),
             large_tensor_bit=bool(flags & _LARGE_TENSOR_FLAG),
         )
 
