@@ -9,6 +9,7 @@ from numba import cuda
 import rudatune
 from rudatune import emulator, ops
 from rudatune.cli import main
+from rudatune.offline.bench import comparison
 
 pytestmark = pytest.mark.usefixtures("warm_kernels")
 
@@ -26,6 +27,23 @@ def test_bench_agrees_with_torch_and_claims_no_speed_on_the_emulator(tmp_path, c
     (row,) = json.loads(capsys.readouterr().out)["results"]
     assert row["difference"] < 2e-3
     assert ("ratio" in row) == ("seconds" in row) == (not emulator.is_installed())
+
+
+def test_bench_sets_pytorchs_flags_before_it_tunes(tmp_path, monkeypatch):
+    torch = pytest.importorskip("torch")
+    if not emulator.is_installed() and not torch.cuda.is_available():
+        pytest.skip("this build of PyTorch cannot use the GPU")
+    flags, seen = torch.backends.cuda.matmul, []
+
+    def note_the_flag(prepared):
+        seen.append(flags.allow_tf32)
+        raise RuntimeError("that is all that this test needs")
+
+    monkeypatch.setattr(comparison, "tune_prepared", note_the_flag)
+    (path := tmp_path / "gemms.csv").write_text("m,n,k\n8,8,8")
+    for tf32 in ["--tf32"], []:
+        main(["bench", str(path), "--device", "cuda", "--against", "torch", *tf32, *QUICK])
+    assert seen == [True, False]
 
 
 def test_a_miss_recorded_on_a_gpu_is_tuned_there(tmp_path, capsys):

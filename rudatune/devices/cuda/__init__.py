@@ -8,7 +8,7 @@ from rudatune.numpy_shim import import_numba_array_support
 
 def open_cuda(index: int) -> Device:
     """Raises `RuntimeError`, with the reason, if CUDA cannot be used here."""
-    for module in ("numba_cuda", "cuda.bindings.driver", "numba.cuda"):
+    for module in ("numba_cuda", "cuda.bindings.driver", "cuda.core", "numba.cuda"):
         try:
             importlib.import_module(module)
         except Exception as error:  # a broken installation can raise anything

@@ -10,9 +10,9 @@ from cuda.bindings import driver
 
 from rudatune.devices.arrays import adapter_for, stream_handle
 from rudatune.devices.cuda.stopwatch import CudaStopwatch
+from rudatune.devices.cuda.versions import check_packages, toolchain
 from rudatune.devices.cuda_driver import checked, device_count, primary_context
 from rudatune.devices.device import Device, Stopwatch
-from rudatune.devices.toolchain import installed_versions
 
 _PROPERTIES = {
     "multiprocessors": "MULTIPROCESSOR_COUNT",
@@ -24,8 +24,6 @@ _PROPERTIES = {
     "shared_bytes_per_multiprocessor": "MAX_SHARED_MEMORY_PER_MULTIPROCESSOR",
     "last_level_cache_bytes": "L2_CACHE_SIZE",
 }
-# The compilers' wheels, under their names for CUDA 13 and for CUDA 12.
-_COMPILERS = ("nvidia-nvvm", "nvidia-nvjitlink", "nvidia-cuda-nvcc-cu12", "nvidia-nvjitlink-cu12")
 _MAX_NESTING = 4  # of containers, when looking among the inputs for an array's stream
 
 
@@ -35,12 +33,7 @@ class CudaBackend:
     def __init__(self, index: int, unit: str, model: str, cache_bytes: int) -> None:
         self.unit = unit
         self._index, self._model, self._cache_bytes = index, model, cache_bytes
-        major, rest = divmod(checked(driver.cuDriverGetVersion()), 1000)
-        self._driver = f"driver {major}.{rest // 10}"
-
-    @property
-    def toolchain(self) -> str:
-        return f"{self._driver}, {installed_versions('numba-cuda', *_COMPILERS)}"
+        self.toolchain = toolchain()
 
     def hardware(self, threads: int) -> str:
         return self._model
@@ -89,6 +82,7 @@ def _leaves(value: Any, depth: int) -> Iterator[Any]:
 
 def describe(index: int) -> Device:
     """Creates no context, so it takes no memory on the GPU."""
+    check_packages()
     try:
         count = device_count()
     except Exception as error:  # the bindings raise a class of their own for a missing library

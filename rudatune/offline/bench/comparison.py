@@ -92,6 +92,11 @@ def _measure(job: Job, peer: str | None, rounds: int) -> dict[str, Any]:
     if isinstance(job, OperationJob) and peer in LIBRARIES:
         on_gpu = job.device != "cpu" and not is_emulated  # there, both use PyTorch's allocator
         job = attrs.evolve(job, out=None, library="torch" if on_gpu else None)
+        if peer == "torch":
+            from rudatune.offline.bench.torch_peer import set_up
+
+            # Before tuning, since our `cublas` and `torch` candidates run under these flags too.
+            set_up(resolve().thread_count, tf32=job.tf32)
     prepared = job.prepare()
     result = tune_prepared(prepared)
     assert result and result.decision and result.address
@@ -125,10 +130,9 @@ def _sides(
         name, side = first_to_accept(prepared, [*guessed, spec.reference])
         return ours, {name: side}
     if peer == "torch":
-        from rudatune.offline.bench.torch_peer import set_up, torch_sides
+        from rudatune.offline.bench.torch_peer import torch_sides
 
         assert isinstance(job, OperationJob)
-        set_up(resolve().thread_count, tf32=job.tf32)
         place = "cpu" if _is_emulated(job) else str(prepared.device)
         return Side(prepared.call), torch_sides(job, prepared, place)
     return Side(prepared.call), {"matmul": numpy_side(prepared)} if peer else {}

@@ -1,12 +1,16 @@
-"""The vendor's GEMM, reached through the array library that already carries it."""
+"""The vendor's GEMM, reached through the array library that already carries it.
+
+Neither PyTorch nor CuPy takes the precision as an argument, so their global flags are set while
+the product is enqueued, and then put back. A product that another thread enqueues in that moment,
+and not through this module, gets those flags too.
+"""
 
 from __future__ import annotations
 
-import contextlib
 import os
 import sys
 import threading
-from collections.abc import Iterator
+from contextlib import ExitStack
 from typing import Any
 
 from rudatune import Unsupported
@@ -33,46 +37,62 @@ def cublas(a: Any, b: Any, out: Any, task: MatmulTask, stream: int) -> None:
 def multiply_in_torch(a: Any, b: Any, out: Any, task: MatmulTask) -> None:
     torch = sys.modules["torch"]
     flags = torch.backends.cuda.matmul
-    if task.dtype == "float32" and not task.tf32 and _torch_rounds_to_tf32(flags):
-        raise Unsupported("PyTorch is set to round float32 to tf32, and the call has tf32=False")
     if task.dtype == "float16" and getattr(flags, "allow_fp16_accumulation", False):
         raise Unsupported("PyTorch is set to accumulate in float16")
     if not out.is_contiguous():
         raise Unsupported("it writes only to a contiguous `out`")
     # PyTorch makes a cuBLAS handle for each thread and device, and cannot do that in a capture.
-    served = vars(_thread).setdefault("devices", set())
-    if out.is_cuda and out.device not in served and torch.cuda.is_current_stream_capturing():
+    started = vars(_thread).setdefault("devices", set())
+    if out.is_cuda and out.device not in started and torch.cuda.is_current_stream_capturing():
         raise Unsupported("cuBLAS cannot start up while a graph is being captured")
-    with _reducing_in_float32(flags, _REDUCTION_FLAGS.get(task.dtype)):
+    with _flags_lock, ExitStack() as undo:
+        if task.dtype == "float32":
+            _set_torch_tf32(flags, task.tf32, undo)
+        # By default PyTorch lets cuBLAS add the parts of a split sum in 16 bits.
+        if (name := _REDUCTION_FLAGS.get(task.dtype)) and getattr(flags, name):
+            setattr(flags, name, False)
+            undo.callback(setattr, flags, name, True)
         torch.matmul(a.detach(), b.detach(), out=out.detach())
-    served.add(out.device)
+    started.add(out.device)
 
 
 def multiply_in_cupy(a: Any, b: Any, out: Any, task: MatmulTask) -> None:
     cupy = sys.modules["cupy"]
-    if task.dtype == "bfloat16":
-        raise Unsupported("CuPy does not hand bfloat16 to cuBLAS")
-    if task.dtype == "float32" and not task.tf32 and os.environ.get("CUPY_TF32", "0") != "0":
-        raise Unsupported("CUPY_TF32 rounds float32 to tf32, and the call has tf32=False")
+    # CuPy fails on a batch of bfloat16, and sums a single dot product without cuBLAS.
+    if task.dtype == "bfloat16" and (a.ndim > 2 or b.ndim > 2 or out.size == 1):
+        raise Unsupported("CuPy hands bfloat16 to cuBLAS only for a product of two matrices")
     if cupy.cuda.get_current_stream().is_capturing():
         raise Unsupported("CuPy does not call cuBLAS while a graph is being captured")
-    cupy.matmul(a, b, out=out)
+    with _flags_lock, ExitStack() as undo:
+        if task.dtype == "float32":
+            _set_cupy_tf32(cupy, task.tf32, undo)
+        cupy.matmul(a, b, out=out)
 
 
-def _torch_rounds_to_tf32(flags: Any) -> bool:
-    # The older flag raises once a program has used the newer one.
+def _set_torch_tf32(flags: Any, wanted: bool, undo: ExitStack) -> None:
+    # PyTorch has an older flag and a newer one. Reading the older raises if the two disagree,
+    # and setting it sets both.
     precision = getattr(flags, "fp32_precision", None)
-    return bool(flags.allow_tf32 if precision is None else precision == "tf32")
+    is_on = flags.allow_tf32 if precision is None else precision == "tf32"
+    if is_on and not wanted:
+        raise Unsupported("PyTorch is set to round float32 to tf32, and the call has tf32=False")
+    if wanted and not is_on:
+        if precision is not None:
+            undo.callback(setattr, flags, "fp32_precision", precision)
+        undo.callback(setattr, flags, "allow_tf32", False)
+        flags.allow_tf32 = True
 
 
-@contextlib.contextmanager
-def _reducing_in_float32(flags: Any, name: str | None) -> Iterator[None]:
-    """By default PyTorch lets cuBLAS add the parts of a split sum in 16 bits.
-
-    Its flag is global, so for this moment another thread's products may be more exact too.
-    """
-    with _flags_lock, contextlib.ExitStack() as undo:
-        if name is not None and getattr(flags, name):
-            setattr(flags, name, False)
-            undo.callback(setattr, flags, name, True)
-        yield
+def _set_cupy_tf32(cupy: Any, wanted: bool, undo: ExitStack) -> None:
+    """CuPy's public switch is CUPY_TF32, which it reads once. So this uses its private one."""
+    linalg = sys.modules.get("cupy._core._routines_linalg")
+    if linalg is None or not hasattr(linalg, "set_compute_type"):
+        is_on = os.environ.get("CUPY_TF32", "0") != "0"
+    else:
+        earlier = linalg.get_compute_type("float32")
+        is_on = earlier == linalg.COMPUTE_TYPE_TF32
+        if wanted and not is_on and int(cupy.cuda.Device().compute_capability) >= 80:
+            undo.callback(linalg.set_compute_type, "float32", earlier)
+            linalg.set_compute_type("float32", linalg.COMPUTE_TYPE_TF32)
+    if is_on and not wanted:
+        raise Unsupported("CUPY_TF32 rounds float32 to tf32, and the call has tf32=False")

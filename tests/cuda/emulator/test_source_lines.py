@@ -18,8 +18,9 @@ def faulting_line(emulated):
     get_device("cuda")
 
     def launch(kernel, dtype=np.float32):
+        x = cuda.to_device(np.ones(8, dtype))  # kept, since a lost device cannot free it
         with contextlib.suppress(CudaAPIError):  # with `debug=True`, the launch itself waits
-            kernel[1, 32](cuda.to_device(np.ones(8, dtype)))
+            kernel[1, 32](x)
         (fault,) = emulated.recover()
         code = linecache.getline(fault.source_file, fault.source_line).strip()
         assert fault.source_file == __file__
@@ -67,6 +68,7 @@ def test_a_fault_in_one_of_numbas_functions_gives_the_line_that_called_it(faulti
 def test_a_kernel_with_no_source_file_has_only_its_ptx_line(emulated):
     names = {"cuda": cuda, "__name__": "typed"}
     exec("def overrun(x): x[cuda.grid(1)] = 0", names)
-    cuda.jit(names["overrun"])[1, 32](cuda.device_array(8))
+    x = cuda.device_array(8)
+    cuda.jit(names["overrun"])[1, 32](x)
     (fault,) = emulated.recover()
     assert (fault.kind, fault.source_file, fault.source_line) == ("out of bounds", None, None)

@@ -47,6 +47,26 @@ def test_strict_float32_is_refused_while_pytorch_would_round_it(torch, request):
     assert_close(out.numpy(), WANT, "tf32")
 
 
+@pytest.mark.parametrize("earlier", ["none", "ieee"])
+def test_tf32_reaches_pytorch_and_its_flags_are_put_back(torch, monkeypatch, request, earlier):
+    flags, seen = torch.backends.cuda.matmul, []
+    request.addfinalizer(lambda: setattr(flags, "fp32_precision", "none"))
+    flags.fp32_precision = earlier
+
+    def note_the_flags(a, b, out):
+        seen.append((flags.fp32_precision, flags.allow_tf32))
+        if len(seen) == 3:
+            raise MemoryError
+
+    monkeypatch.setattr(torch, "matmul", note_the_flags)
+    multiply_in_torch(*tensors(torch), task(tf32=True))
+    multiply_in_torch(*tensors(torch), task())
+    with pytest.raises(MemoryError):
+        multiply_in_torch(*tensors(torch), task(tf32=True))
+    assert seen == [("tf32", True), (earlier, False), ("tf32", True)]
+    assert (flags.fp32_precision, torch.get_float32_matmul_precision()) == (earlier, "highest")
+
+
 def test_a_split_sum_of_float16_is_added_in_float32_and_the_flag_is_put_back(torch, monkeypatch):
     flags, seen = torch.backends.cuda.matmul, []
 
@@ -59,13 +79,43 @@ def test_a_split_sum_of_float16_is_added_in_float32_and_the_flag_is_put_back(tor
     assert flags.allow_fp16_reduced_precision_reduction
 
 
-def test_cupy_fills_out_unless_it_would_round_or_spoil_a_capture(monkeypatch):
+@pytest.fixture
+def cupy(monkeypatch):
+    """The parts of CuPy that are used, on NumPy's arrays."""
     stream = SimpleNamespace(is_capturing=lambda: False)
-    cupy = SimpleNamespace(
-        matmul=np.matmul, cuda=SimpleNamespace(get_current_stream=lambda: stream)
-    )
-    monkeypatch.setitem(sys.modules, "cupy", cupy)
+    device = SimpleNamespace(compute_capability="90")
+    cuda = SimpleNamespace(get_current_stream=lambda: stream, Device=lambda: device)
+    monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(matmul=np.matmul, cuda=cuda))
+    monkeypatch.delitem(sys.modules, "cupy._core._routines_linalg", raising=False)
     monkeypatch.delenv("CUPY_TF32", raising=False)
+    return sys.modules["cupy"]
+
+
+def test_tf32_reaches_cupy_from_sm_80_and_its_compute_type_is_put_back(cupy, monkeypatch):
+    types, seen = {"float32": "default"}, []
+    linalg = SimpleNamespace(
+        get_compute_type=types.get, set_compute_type=types.__setitem__, COMPUTE_TYPE_TF32="tf32"
+    )
+    monkeypatch.setitem(sys.modules, "cupy._core._routines_linalg", linalg)
+    cupy.matmul = lambda a, b, out: seen.append(types["float32"])
+    for capability, tf32 in ("90", True), ("90", False), ("75", True):
+        cupy.cuda.Device().compute_capability = capability
+        multiply_in_cupy(A, B, None, task(tf32=tf32))
+    assert seen == ["tf32", "default", "default"]
+    types["float32"] = "tf32"
+    with pytest.raises(Unsupported, match="tf32=False"):
+        multiply_in_cupy(A, B, None, task())
+
+
+def test_cupy_takes_bfloat16_matrices_but_no_batch_of_them(cupy):
+    out = np.full(WANT.shape, np.nan, np.float32)
+    multiply_in_cupy(A[0], B, out[0], task("bfloat16"))
+    assert_close(out[0], WANT[0], "float32")
+    with pytest.raises(Unsupported, match="two matrices"):
+        multiply_in_cupy(A, B, out, task("bfloat16"))
+
+
+def test_cupy_fills_out_unless_it_would_round_or_spoil_a_capture(cupy, monkeypatch):
     out = np.full(WANT.shape, np.nan, np.float32)
     multiply_in_cupy(A, B, out, task())
     assert_close(out, WANT, "float32")
@@ -73,7 +123,7 @@ def test_cupy_fills_out_unless_it_would_round_or_spoil_a_capture(monkeypatch):
     monkeypatch.setenv("CUPY_TF32", "1")
     with pytest.raises(Unsupported, match="CUPY_TF32"):
         multiply_in_cupy(A, B, out, task())
-    stream.is_capturing = lambda: True
+    cupy.cuda.get_current_stream().is_capturing = lambda: True
     with pytest.raises(Unsupported, match="captured"):
         multiply_in_cupy(A, B, out, task(tf32=True))
 
