@@ -48,6 +48,8 @@ class SetSpec:
     checked: bool = True
     check: Callable[..., Any] | None = None  # None is the built-in comparison
     reset: Callable[[], object] | None = None
+    # Trials check and time `trial_run(fn, *inputs)` in place of `fn(*inputs)`. Real calls do not.
+    trial_run: Callable[..., Any] | None = None
 
     def __iter__(self) -> Iterator[AnyTunable]:
         for member in self.members.values():

@@ -15,6 +15,7 @@ from rudatune.devices.device import Stopwatch
 from rudatune.errors import Unsupported
 from rudatune.store.record import Cause
 from rudatune.tunable import AnyTunable, function_of
+from rudatune.tunable_set import SetSpec
 from rudatune.tuning.progress import Monitor
 from rudatune.tuning.trial.copies import Inputs, TrialCopies
 from rudatune.tuning.trial.rotation import Rotation
@@ -52,10 +53,8 @@ def describe_error(error: BaseException) -> str:
 class Runner:
     """Calls the author's code for one tuning, and turns its errors into `Disqualified`."""
 
-    def __init__(
-        self, stopwatch: Stopwatch, monitor: Monitor, reset: Callable[[], object] | None
-    ) -> None:
-        self.stopwatch, self.monitor, self._reset = stopwatch, monitor, reset
+    def __init__(self, stopwatch: Stopwatch, monitor: Monitor, spec: SetSpec) -> None:
+        self.stopwatch, self.monitor, self._spec = stopwatch, monitor, spec
         self._has_run = False
         self._calls: dict[str, int] = {}  # per sample
         self._longest: dict[str, float] = {}  # on the wall clock
@@ -78,7 +77,7 @@ class Runner:
             self._reset_outside()
             before()
             with self.monitor.in_authors_code(FIRST_RUN_EXPECTED_SECONDS):
-                fn = self._guard(function_of, tunable)
+                fn = self._guard(self._function_of, tunable)
                 result, seconds = self._guard(self.stopwatch.run, functools.partial(fn, *inputs))
             return result, inputs, seconds
 
@@ -112,7 +111,7 @@ class Runner:
 
     def _time_calls(self, tunable: AnyTunable, copies: TrialCopies | Rotation) -> float:
         """Short calls are repeated, but timed one by one, so that each starts from a reset."""
-        fn, times = function_of(tunable), list[float]()
+        fn, times = self._function_of(tunable), list[float]()
         call = None
         while len(times) < self._calls.get(tunable.name, 2) or not times:
             if call is None or copies.is_changed_by_runs:
@@ -129,9 +128,13 @@ class Runner:
         if self._has_run:
             self._reset_outside()
 
+    def _function_of(self, tunable: AnyTunable) -> Callable[..., Any]:
+        fn, trial_run = function_of(tunable), self._spec.trial_run
+        return fn if trial_run is None else functools.partial(trial_run, fn)
+
     def _reset_outside(self) -> None:
-        if self._reset is not None:
-            self._reset()
+        if self._spec.reset is not None:
+            self._spec.reset()
 
     def _guard(self, action: Callable[[Any], T], argument: Any) -> T:
         """Turns the error of a candidate's own code into a `Disqualified`."""

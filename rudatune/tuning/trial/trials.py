@@ -43,7 +43,7 @@ class Trials:
         self._request, self._warn = request, warn
         copies = TrialCopies(inputs, request.spec.read_only, request.stream)
         self._timed_copies = timed_copies(request, copies)
-        self._runner = Runner(stopwatch, monitor, request.spec.reset)
+        self._runner = Runner(stopwatch, monitor, request.spec)
         self._isolation = Isolation(request, inputs, monitor.heartbeat)
         self._preparer = Preparer(request, self._runner, budget)
         self.checker = Checker(request, self._runner, copies)
