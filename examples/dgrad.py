@@ -3,43 +3,40 @@
     python examples/dgrad.py [--dtype float32] [--stride 2]    # on a GPU
     rudatune emulate examples/dgrad.py                         # with none
 
-`rudatune.ops.conv_dgrad` is the same with more tile shapes, and a heuristic to pick among them.
+Each candidate is one family of kernels, with its most likely tile. Without `algorithm=`,
+`conv_dgrad` does the same over all the tiles.
 """
 
 import argparse
 import itertools
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 from numba import cuda
 
 from rudatune import LocalTuner, Tunable, TunableSet, anchor, get_device, pow2_factor, stride_align
-from rudatune.ops import ConvOptions
-from rudatune.ops.convolution import conv_call
-from rudatune.ops.cuda.convolution import conv_candidate
+from rudatune.ops import ConvOptions, conv_dgrad
 
-TUNER = LocalTuner("examples.dgrad", version="strict_f32_v1")
+TUNER = LocalTuner("examples.dgrad", version="strict_f32_v2")
 
-# Each with a 64x64 tile: the bytes of the sum in one step, and the stages of its pipeline.
-KERNELS = {
-    "simple_sync_fma": (64, 2),
-    "simple_sync_cmma": (64, 2),
-    "simple_sync_mma": (64, 2),
-    "simple_async_fma": (64, 3),
-    "simple_async_cmma": (64, 4),
-    "simple_async_mma": (128, 4),
-    "simple_tma_mma": (128, 4),
-}
+ALGORITHMS = [
+    "fallback",  # one thread for each result: slow but plainly right, so it is the reference
+    "simple_sync_fma",
+    "simple_sync_cmma",
+    "simple_sync_mma",
+    "simple_async_fma",
+    "simple_async_cmma",
+    "simple_async_mma",
+    "simple_tma_mma",
+]
 
 
 class DgradKey(NamedTuple):
     """What may change the winner. Sizes are anchored, so that similar layers share a tuning."""
 
     kernel: tuple[int, ...]
-    stride: tuple[int, ...]
-    padding: tuple[tuple[int, int], ...]
-    dilation: tuple[int, ...]
-    groups: int
+    options: ConvOptions
     dtype: str
     batch: int
     in_channels: int
@@ -49,45 +46,38 @@ class DgradKey(NamedTuple):
     shape_aligns: tuple[int, ...]
 
 
-def dgrad_key(out_grad, weights, bias, in_grad, task, stream):
-    problem, operands = task.problem, (out_grad, weights)
+def create_key(out_grad, weights, input_shape, options):
+    batch, *spatial, in_channels = input_shape
     return DgradKey(
-        kernel=problem.kernel,
-        stride=problem.stride,
-        padding=problem.padding,
-        dilation=problem.dilation,
-        groups=problem.groups,
-        dtype=task.dtype,
-        batch=anchor(problem.batch),
-        in_channels=anchor(problem.in_channels),
-        out_channels=anchor(problem.out_channels),
-        shape=tuple(map(anchor, problem.in_spatial)),
-        stride_aligns=tuple(stride_align(operand.strides) for operand in operands),
-        shape_aligns=tuple(pow2_factor(operand.shape[-1]) for operand in operands),
+        kernel=weights.shape[1:-1],
+        options=options,
+        dtype=str(out_grad.dtype),
+        batch=anchor(batch),
+        in_channels=anchor(in_channels),
+        out_channels=anchor(weights.shape[0]),
+        shape=tuple(map(anchor, spatial)),
+        stride_aligns=(stride_align(out_grad.strides), stride_align(weights.strides)),
+        shape_aligns=(pow2_factor(out_grad.shape[-1]), pow2_factor(weights.shape[-1])),
     )
 
 
-def dgrad_inputs(key, *inputs):
+def create_inputs(key, out_grad, weights, input_shape, options):
     """What the trials run on. The tuner copies whatever is not `read_only`."""
-    return inputs
+    return out_grad, weights, input_shape, options
 
 
 def dgrad_tunables(device):
-    tunables = TunableSet(dgrad_key, dgrad_inputs, read_only=(0, 1))
-    tunables = tunables.with_(Tunable("fallback", conv_candidate(device, "fallback")))
-    for name, (k_bytes, stages) in KERNELS.items():
-        tile = {"m": 64, "n": 64, "k_bytes": k_bytes, "warps": 4, "stages": stages}
-        tunables = tunables.with_(Tunable(name, conv_candidate(device, name, **tile)))
+    tunables = TunableSet(create_key, create_inputs, read_only=(0, 1))
+    for name in ALGORITHMS:
+        tunables = tunables.with_(Tunable(name, partial(conv_dgrad, algorithm=name)))
     return tunables
 
 
 def dgrad(out_grad, weights, input_shape, options):
     """The input's gradient, and the decision behind it."""
-    # This checks the arguments, allocates the result and describes the task to the kernels.
-    device, _, inputs = conv_call("dgrad", out_grad, weights, input_shape, options)
+    device, inputs = get_device(out_grad), (out_grad, weights, input_shape, options)
     tunables = TUNER.init_for_device(device, dgrad_tunables)
-    TUNER.execute(device, tunables, inputs)
-    return inputs[3], TUNER.lookup(device, tunables, inputs)
+    return TUNER.execute(device, tunables, inputs), TUNER.lookup(device, tunables, inputs)
 
 
 def dgrad_in_numpy(out_grad, weights, size, stride):

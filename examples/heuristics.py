@@ -8,25 +8,46 @@ The first run compiles the whole pool, which takes about half a minute.
 
 import argparse
 import math
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from numba import cuda
 
-from rudatune import LocalTuner, TunableSet, configure, get_device
-from rudatune.ops.cuda.heuristics import HEURISTICS
-from rudatune.ops.cuda.matrix_product import gemm_pool
-from rudatune.ops.keys import matmul_key
-from rudatune.ops.matrix_product import matmul_call
+from rudatune import LocalTuner, Tunable, TunableSet, anchor, configure, get_device
+from rudatune.ops import gemm_heuristics, gemm_pool, matmul
 
-TUNER = LocalTuner("examples.heuristics", version="v1")
+TUNER = LocalTuner("examples.heuristics", version="v2")
+HEURISTICS = gemm_heuristics()
 
 # The largest error that passes, as a share of the largest value.
 BOUNDS = {"float16": 2e-3, "tf32": 2e-3, "float32": 5e-5, "float64": 1e-12}
 
 
+class GemmKey(NamedTuple):
+    """The fields that the heuristics read."""
+
+    batch: int
+    m: int
+    n: int
+    k: int
+    dtype: str
+    tf32: bool
+
+
+def gemm_key(tf32, a, b):
+    (m, k), n = a.shape, b.shape[1]
+    return GemmKey(1, anchor(m), anchor(n), anchor(k), str(a.dtype), tf32)
+
+
 def pool_tunables(device, precision):
-    tunables = TunableSet(matmul_key, name=precision, read_only=(0, 1), tolerance=BOUNDS[precision])
-    for tunable in gemm_pool(device):
+    tf32 = precision == "tf32"
+    tunables = TunableSet(
+        partial(gemm_key, tf32), name=precision, read_only=(0, 1), tolerance=BOUNDS[precision]
+    )
+    # The reference comes first: one thread for each result, slow but plainly right.
+    tunables = tunables.with_(Tunable("fallback", partial(matmul, algorithm="fallback")))
+    for tunable in gemm_pool(device, tf32=tf32):
         if precision in tunable.meta["precisions"]:
             tunables = tunables.with_(tunable)
     return tunables
@@ -45,8 +66,7 @@ def compare(device, precision, strategies, m, n, k):
     rng, dtype = np.random.default_rng(0), "float32" if precision == "tf32" else precision
     a, b = (rng.standard_normal(shape).astype(dtype) for shape in [(m, k), (k, n)])
     want = a.astype(float) @ b.astype(float)
-    inputs = matmul_call(cuda.to_device(a), cuda.to_device(b), tf32=precision == "tf32").inputs
-    out = inputs[2]
+    inputs = cuda.to_device(a), cuda.to_device(b)
 
     tunables = TUNER.init_for_device(device, pool_tunables, precision)
     decision = TUNER.tune(device, tunables, inputs)  # with no heuristic, it races them all
@@ -55,9 +75,8 @@ def compare(device, precision, strategies, m, n, k):
 
     for strategy in strategies:
         heuristic = HEURISTICS[strategy]
-        out.copy_to_device(np.full(out.shape, np.nan, dtype))
         with configure(mode="off"):  # nothing is timed: the heuristic's first guess answers
-            TUNER.execute(device, tunables.with_heuristic(heuristic), inputs)
+            out = TUNER.execute(device, tunables.with_heuristic(heuristic), inputs)
         error = np.abs(out.copy_to_host() - want).max() / np.abs(want).max()
         assert error < BOUNDS[precision], f"{strategy} is off by {error}"
         choice = heuristic(decision.key, gemm_pool(device))[0].name

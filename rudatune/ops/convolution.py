@@ -8,20 +8,13 @@ from __future__ import annotations
 
 import functools
 import operator
+import os
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
-from rudatune.devices.arrays import Adapter
-from rudatune.kernels.tasks import ConvPass, ConvProblem, ConvTask
+from rudatune.kernels.tasks import ITEMSIZE, ConvPass, ConvProblem, ConvTask, DType, Layout, dense
 from rudatune.ops.dispatch import CheckedArguments, TunerArguments
-from rudatune.ops.operands import (
-    Traits,
-    adapter_of,
-    layout_of,
-    result_layout,
-    shared_dtype,
-    traits_of,
-)
+from rudatune.ops.operands import PlainTraits, named_traits, operand, result_layout
 from rudatune.ops.options import ConvOptions, along_axes
 
 Array = TypeVar("Array")
@@ -44,6 +37,7 @@ def conv_forward(
     out: Array | None = None,
     stream: object = None,
     tf32: bool = False,
+    algorithm: str | None = None,
 ) -> Array:
     """The convolution (a cross-correlation, as in PyTorch) of `x` with `weights`, plus `bias`.
 
@@ -55,6 +49,7 @@ def conv_forward(
         out: An array to overwrite with the result. It may not overlap an input.
         stream: On CUDA, a stream's handle or object. By default the array library's current one.
         tf32: On CUDA, lets the tensor cores round float32 operands to tf32.
+        algorithm: Runs this candidate, with no tuner: a family from `algorithms`, or a full name.
 
     Returns:
         `out`, or a new contiguous array of the same kind as the inputs,
@@ -63,6 +58,7 @@ def conv_forward(
     Raises:
         TypeError: An operand is no array, or the operands differ in library or dtype.
         ValueError: The shapes do not fit together, or `out` cannot take the result.
+        Unsupported: `algorithm` does not exist, or does not take these arguments.
         NotTuned: The mode is `strict`, and no result is stored for this kind of call.
 
     Example:
@@ -71,8 +67,8 @@ def conv_forward(
         >>> conv_forward(x, weights, ConvOptions(padding=1)).ravel()
         array([2., 3., 3., 2.])
     """
-    adapter, checked = _check("forward", x, weights, (), options, bias, out, tf32)
-    result: Array = checked.run(adapter, (x, weights, bias), out, stream)
+    checked, operands = check_conv("forward", x, weights, (), options, bias, out, tf32)
+    result: Array = checked.run(operands, out, stream, algorithm)
     return result
 
 
@@ -85,6 +81,7 @@ def conv_dgrad(
     out: Array | None = None,
     stream: object = None,
     tf32: bool = False,
+    algorithm: str | None = None,
 ) -> Array:
     """The gradient of `conv_forward` with respect to its input: a transposed convolution.
 
@@ -96,6 +93,7 @@ def conv_dgrad(
         out: An array to overwrite with the result. It may not overlap an input.
         stream: On CUDA, a stream's handle or object. By default the array library's current one.
         tf32: On CUDA, lets the tensor cores round float32 operands to tf32.
+        algorithm: Runs this candidate, with no tuner: a family from `algorithms`, or a full name.
 
     Returns:
         `out`, or a new contiguous array of the same kind as the inputs,
@@ -104,6 +102,7 @@ def conv_dgrad(
     Raises:
         TypeError: An operand is no array, or the operands differ in library or dtype.
         ValueError: The shapes do not fit together, or `out` cannot take the result.
+        Unsupported: `algorithm` does not exist, or does not take these arguments.
         NotTuned: The mode is `strict`, and no result is stored for this kind of call.
 
     Example:
@@ -112,8 +111,10 @@ def conv_dgrad(
         >>> conv_dgrad(out_grad, weights, (1, 5, 1), ConvOptions(stride=2)).ravel()
         array([1., 1., 2., 1., 1.])
     """
-    adapter, checked = _check("dgrad", out_grad, weights, input_shape, options, None, out, tf32)
-    result: Array = checked.run(adapter, (out_grad, weights, None), out, stream)
+    checked, operands = check_conv(
+        "dgrad", out_grad, weights, input_shape, options, None, out, tf32
+    )
+    result: Array = checked.run(operands, out, stream, algorithm)
     return result
 
 
@@ -126,6 +127,7 @@ def conv_wgrad(
     out: Array | None = None,
     stream: object = None,
     tf32: bool = False,
+    algorithm: str | None = None,
 ) -> Array:
     """The gradient of `conv_forward` with respect to its weights, summed over the batch.
 
@@ -137,6 +139,7 @@ def conv_wgrad(
         out: An array to overwrite with the result. It may not overlap an input.
         stream: On CUDA, a stream's handle or object. By default the array library's current one.
         tf32: On CUDA, lets the tensor cores round float32 operands to tf32.
+        algorithm: Runs this candidate, with no tuner: a family from `algorithms`, or a full name.
 
     Returns:
         `out`, or a new contiguous array of the same kind as the inputs,
@@ -145,6 +148,7 @@ def conv_wgrad(
     Raises:
         TypeError: An operand is no array, or the operands differ in library or dtype.
         ValueError: The shapes do not fit together, or `out` cannot take the result.
+        Unsupported: `algorithm` does not exist, or does not take these arguments.
         NotTuned: The mode is `strict`, and no result is stored for this kind of call.
 
     Example:
@@ -153,8 +157,8 @@ def conv_wgrad(
         >>> conv_wgrad(x, out_grad, (1, 3, 1)).ravel()
         array([1., 3., 5.])
     """
-    adapter, checked = _check("wgrad", x, out_grad, weight_shape, options, None, out, tf32)
-    result: Array = checked.run(adapter, (x, out_grad, None), out, stream)
+    checked, operands = check_conv("wgrad", x, out_grad, weight_shape, options, None, out, tf32)
+    result: Array = checked.run(operands, out, stream, algorithm)
     return result
 
 
@@ -171,11 +175,11 @@ def conv_call(
     tf32: bool = False,
 ) -> TunerArguments:
     """What the pass would hand to the tuner for these arguments, for tools that tune or inspect."""
-    adapter, checked = _check(conv_pass, a, b, shape, options, bias, out, tf32)
-    return checked.call(adapter, (a, b, bias), out, stream)
+    checked, operands = check_conv(conv_pass, a, b, shape, options, bias, out, tf32)
+    return checked.call(operands, out, stream)
 
 
-def _check(
+def check_conv(
     conv_pass: ConvPass,
     a: Any,
     b: Any,
@@ -184,67 +188,74 @@ def _check(
     bias: Any,
     out: Any,
     tf32: bool,
-) -> tuple[Adapter, CheckedArguments]:
+    channels_first: bool = False,
+) -> tuple[CheckedArguments, tuple[Any, Any, Any]]:
+    """The checked call, and its operands. `channels_first` is the memory order of a new tensor."""
     a_name, b_name, shape_name = _NAMES[conv_pass]
-    adapter = adapter_of(a, a_name)
+    a, a_traits = operand(a, a_name)
+    b, b_traits = operand(b, b_name)
+    bias, bias_traits = (None, None) if bias is None else operand(bias, "bias")
+    out_traits = None if out is None else operand(out, "out")[1]
     if not isinstance(options, ConvOptions):
         raise TypeError(f"options must be a ConvOptions, not {type(options).__name__}")
     try:
         sizes = tuple(map(operator.index, shape))
     except TypeError:
         raise TypeError(f"{shape_name} must be a tuple of whole numbers, not {shape!r}") from None
-    return adapter, _check_traits(
-        conv_pass,
-        traits_of(a, a_name, adapter),
-        traits_of(b, b_name, adapter),
-        sizes,
-        options,
-        None if bias is None else traits_of(bias, "bias", adapter),
-        None if out is None else traits_of(out, "out", adapter),
-        bool(tf32),
+    traits = a_traits, b_traits, bias_traits, out_traits
+    return _check_traits(conv_pass, traits, sizes, options, bool(tf32), channels_first), (
+        a,
+        b,
+        bias,
     )
 
 
 @functools.lru_cache(maxsize=256)
 def _check_traits(
     conv_pass: ConvPass,
-    a: Traits,
-    b: Traits,
+    traits: tuple[PlainTraits | None, ...],
     shape: Shape,
     options: ConvOptions,
-    bias: Traits | None,
-    out: Traits | None,
     tf32: bool,
+    channels_first: bool,
 ) -> CheckedArguments:
     a_name, b_name, shape_name = _NAMES[conv_pass]
-    dtype = shared_dtype({a_name: a, b_name: b, "bias": bias, "out": out})
+    found = named_traits((a_name, b_name, "bias", "out"), *traits)
+    first, dtype = found[a_name], cast("DType", found[a_name].dtype_name)
+    a, b = first.layout, found[b_name].layout
+    bias = found["bias"].layout if "bias" in found else None
     input_shape, weight_shape, grad_shape = {
-        "forward": (a[0], b[0], None),
-        "dgrad": (shape, b[0], a[0]),
-        "wgrad": (a[0], shape, b[0]),
+        "forward": (a.shape, b.shape, None),
+        "dgrad": (shape, b.shape, a.shape),
+        "wgrad": (a.shape, shape, b.shape),
     }[conv_pass]
     try:
         problem = _problem(input_shape, weight_shape, options)
         if grad_shape not in (None, problem.output_shape):
             raise ValueError(f"out_grad must have the output's shape, {problem.output_shape}")
-        if bias is not None and bias[0] != (problem.out_channels,):
-            raise ValueError(f"bias has shape {bias[0]}, not ({problem.out_channels},)")
+        if bias is not None and bias.shape != (problem.out_channels,):
+            raise ValueError(f"bias has shape {bias.shape}, not ({problem.out_channels},)")
     except ValueError as error:
         third = f", {shape_name} {shape}" if shape_name else ""
-        shapes = f"{a_name} {a[0]}, {b_name} {b[0]}{third}"
+        shapes = f"{a_name} {a.shape}, {b_name} {b.shape}{third}"
         raise ValueError(f"{shapes} do not fit together: {error}") from None
+    out = result_layout(
+        problem.output_shape if conv_pass == "forward" else shape, dtype, found.get("out")
+    )
+    if channels_first:
+        batch, *spatial, channels = out.shape
+        steps = dense((batch, channels, *spatial), ITEMSIZE[dtype]).strides
+        out = Layout(out.shape, (steps[0], *steps[2:], steps[1]), out.pointer_align)
+    tf32 = tf32 and dtype == "float32" and first.place != "cpu"
     task = ConvTask(
-        conv_pass=conv_pass,
-        problem=problem,
-        dtype=dtype,
-        tf32=tf32 and dtype == "float32" and a[4] != "cpu",
-        a=layout_of(a),
-        b=layout_of(b),
-        bias=None if bias is None else layout_of(bias),
-        out=result_layout(problem.output_shape if conv_pass == "forward" else shape, dtype, out),
+        conv_pass=conv_pass, problem=problem, dtype=dtype, tf32=tf32, a=a, b=b, bias=bias, out=out
     )
     names = (a_name, b_name) if bias is None else (a_name, b_name, "bias")
-    return CheckedArguments.of(task, conv_pass, a[4], names)
+    return CheckedArguments.of(task, conv_pass, first, names)
+
+
+if hasattr(os, "register_at_fork"):  # a child may not be able to run the candidate `torch`
+    os.register_at_fork(after_in_child=_check_traits.cache_clear)
 
 
 def _problem(input_shape: Shape, weight_shape: Shape, options: ConvOptions) -> ConvProblem:

@@ -349,6 +349,8 @@ class LocalTuner:
         if key is _EVERY:
             key = tunables._key_fn(*inputs)
         settings, found = resolve(self._settings, call_settings or {}), get_device(device)
+        if settings.threads is None and tunables._spec.threads:
+            settings = attrs.evolve(settings, threads=tunables._spec.threads)
         hardware = found._backend.hardware(settings.thread_count)
         return Request(
             address=Address(self._name, self._version, tunables.name, hardware, encode_key(key)),

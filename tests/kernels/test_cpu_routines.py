@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rudatune.kernels.cpu.codegen.compiler import assembly
-from rudatune.kernels.cpu.gemm.implicit_gemm import product_tile, register_tiles
-from rudatune.kernels.cpu.host import Host, Target
+from rudatune.kernels.cpu.gemm.implicit_gemm import product_tile
+from rudatune.kernels.cpu.host import Host, Target, register_tiles
 from rudatune.kernels.cpu.parallel.partition import Dimension, split_work
 from rudatune.kernels.cpu.views import boxes, store_rounded, widened
 from rudatune.kernels.cpu.winograd.matrices import forward_matrices
@@ -31,7 +31,7 @@ VECTOR_ON_THE_STACK = r"\(%rsp\).*%[yz]mm|%[yz]mm.*\(%rsp\)|\bq\d+, \[sp"
 def test_the_register_tile_is_vector_fmas_with_no_spills(name, itemsize):
     target, fma = TARGETS[name]
     host = Host(1, None, target.vector_bytes, target.registers, 1 << 20)
-    rows, vectors = register_tiles(host)[0]
+    rows, vectors = register_tiles(host.registers)[0]
     text = assembly(product_tile(itemsize, host, rows, vectors), target)
     inner_loop = max(re.split(r"\n\.LBB", text), key=lambda block: len(re.findall(fma, block)))
     assert len(re.findall(fma, inner_loop)) == 4 * rows * vectors

@@ -12,6 +12,10 @@ from typing import Any
 import numpy as np
 import threadpoolctl
 
+from rudatune.kernels.cpu.host import Host, Kernel
+from rudatune.kernels.cpu.views import view_of
+from rudatune.kernels.tasks import MatmulTask
+
 _UNLIMITED = contextlib.nullcontext()
 
 
@@ -22,6 +26,18 @@ class _Limit:
         self.lock = threading.Lock()
         self.users = 0
         self.before: list[int] = []
+
+
+def plan_blas(task: MatmulTask, host: Host) -> Kernel:
+    """For float32 and float64."""
+    multiply, dtype = blas_matmul(host.threads), task.dtype
+
+    def run(a: int, b: int, bias: int, out: int) -> None:
+        multiply(
+            view_of(a, task.a, dtype), view_of(b, task.b, dtype), view_of(out, task.out, dtype)
+        )
+
+    return run
 
 
 def blas_matmul(threads: int) -> Callable[[Any, Any, Any], object]:

@@ -8,7 +8,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from numba.core.registry import cpu_target
+from rudatune.fork_guard import NO_FORK
+from rudatune.kernels.cpu.parallel.openmp import OpenMP
 
 CACHE_LINE = 64
 _ASSUMED_L2_BYTES = 512 << 10
@@ -44,21 +45,25 @@ class Host(NamedTuple):
     vector_bytes: int
     registers: int
     l2_bytes: int
+    openmp: OpenMP | None = None  # whose threads to run on, in place of our own pool
 
 
 @functools.cache
 def native_target() -> Target:
     """What Numba compiles for, so its `NUMBA_CPU_NAME` and `NUMBA_CPU_FEATURES` hold here too."""
-    return Target(*cpu_target.target_context.codegen().magic_tuple())
+    with NO_FORK:
+        from numba.core.registry import cpu_target
+
+        return Target(*cpu_target.target_context.codegen().magic_tuple())
 
 
-def this_host(threads: int, folder: Path | None) -> Host:
-    target = native_target()
-    return Host(threads, folder, target.vector_bytes, target.registers, _l2_bytes())
+def register_tiles(registers: int) -> list[tuple[int, int]]:
+    """Rows and vectors that fill so many registers, the most generally useful first."""
+    return [(6, 4), (8, 3), (8, 2), (8, 1)] if registers >= 32 else [(6, 2), (4, 3), (8, 1)]
 
 
 @functools.cache
-def _l2_bytes() -> int:
+def l2_bytes() -> int:
     with contextlib.suppress(OSError, ValueError):
         text = Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text()
         return min(max(int(text.strip().removesuffix("K")) << 10, 256 << 10), 2 << 20)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,13 +12,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rudatune.kernels.cpu.host import CACHE_LINE
-from rudatune.kernels.tasks import DType, Layout
+from rudatune.kernels.tasks import ITEMSIZE, DType, Layout
 from rudatune.raw_memory import view_at
 
 Array = NDArray[Any]
 
 _BFLOAT16_BITS = np.dtype(np.uint16)  # NumPy has no such type, so it is carried as bits
+_STORED_AS = {name: _BFLOAT16_BITS if name == "bfloat16" else np.dtype(name) for name in ITEMSIZE}
 _QUIET_NAN = 0x7FC0
+# A view into a buffer is several times quicker to make than one through the array interface.
+_ALL_MEMORY = view_at(1, (sys.maxsize - 1,), (1,), np.dtype(np.uint8))
 
 
 def float_type(itemsize: int) -> np.dtype[Any]:
@@ -31,8 +35,7 @@ def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
 
 
 def view_of(address: int, layout: Layout, dtype: DType) -> Array:
-    stored = _BFLOAT16_BITS if dtype == "bfloat16" else np.dtype(dtype)
-    return view_at(address, layout.shape, layout.strides, stored)
+    return np.ndarray(layout.shape, _STORED_AS[dtype], _ALL_MEMORY, address - 1, layout.strides)
 
 
 def widened(view: Array, dtype: Any) -> Array:

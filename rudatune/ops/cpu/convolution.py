@@ -7,35 +7,31 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from rudatune import Device, Space, Tunable, TunableSet
-from rudatune.kernels.cpu.depthwise.plans import MAX_GROUP, plan_depthwise
-from rudatune.kernels.cpu.fallback import plan_conv_fallback
-from rudatune.kernels.cpu.gemm.col2im import plan_col2im
-from rudatune.kernels.cpu.gemm.implicit_gemm import plan_implicit_gemm, register_tiles
+from rudatune import Space, Tunable, TunableSet
 from rudatune.kernels.cpu.host import Planner
+from rudatune.kernels.cpu.limits import MAX_GROUP
 from rudatune.kernels.cpu.staging import compute_type, plan_staged_conv
-from rudatune.kernels.cpu.winograd.plans import plan_winograd
 from rudatune.kernels.tasks import ITEMSIZE, ConvPass, ConvProblem, ConvTask, dense
-from rudatune.ops.cpu.candidates import compile_ahead, current_host, run_conv
-from rudatune.ops.cpu.tiles import Candidate, rank_tiles
+from rudatune.ops.cpu.candidates import compile_ahead, plan_named, run_conv
+from rudatune.ops.cpu.tiles import Candidate, rank_tiles, tile_configs
 from rudatune.ops.keys import ConvKey, conv_key
 
 
-def conv_tunables(device: Device, conv_pass: ConvPass) -> TunableSet[Any, None, *tuple[Any, ...]]:
-    tiles = [{"rows": rows, "vectors": count} for rows, count in register_tiles(current_host())]
-    families: list[tuple[str, Callable[..., Any], list[dict[str, Any]]]] = [
-        ("implicit_gemm", plan_implicit_gemm, tiles),
-        ("depthwise", plan_depthwise, []),
-        ("winograd", plan_winograd, [{"tile": 4}, {"tile": 2}]),
+@functools.cache
+def conv_tunables(conv_pass: ConvPass) -> TunableSet[Any, None, *tuple[Any, ...]]:
+    families: list[tuple[str, str, list[dict[str, int]]]] = [
+        ("implicit_gemm", "gemm.implicit_gemm:plan_implicit_gemm", tile_configs()),
+        ("depthwise", "depthwise.plans:plan_depthwise", []),
+        ("winograd", "winograd.plans:plan_winograd", [{"tile": 4}, {"tile": 2}]),
     ]
     if conv_pass == "dgrad":
-        families.append(("gemm_col2im", functools.partial(plan_col2im, uses_blas=False), []))
-        families.append(("blas_col2im", functools.partial(plan_col2im, uses_blas=True), []))
+        families.append(("gemm_col2im", "gemm.col2im:plan_gemm_col2im", []))
+        families.append(("blas_col2im", "gemm.col2im:plan_blas_col2im", []))
 
-    fallback = Tunable("fallback", functools.partial(run_conv, plan_conv_fallback))
+    fallback = functools.partial(plan_named, "fallback:plan_conv_fallback")
     tunables: TunableSet[Any, None, *tuple[Any, ...]] = TunableSet(
         conv_key, name=f"cpu.{conv_pass}", read_only=(0, 1, 2)
-    ).with_(fallback)
+    ).with_(Tunable("fallback", functools.partial(run_conv, fallback)))
     for name, plan, configs in families:
         make, prepare = functools.partial(_make, plan), functools.partial(_prepare, plan, conv_pass)
         if configs:
@@ -45,15 +41,15 @@ def conv_tunables(device: Device, conv_pass: ConvPass) -> TunableSet[Any, None, 
     return tunables.with_heuristic(functools.partial(_heuristic, conv_pass))
 
 
-def _planner(plan: Callable[..., Any], config: dict[str, Any]) -> Planner:
-    return functools.partial(plan_staged_conv, functools.partial(plan, **config))
+def _planner(plan: str, config: dict[str, Any]) -> Planner:
+    return functools.partial(plan_staged_conv, functools.partial(plan_named, plan, **config))
 
 
-def _make(plan: Callable[..., Any], **config: Any) -> Callable[..., None]:
+def _make(plan: str, **config: Any) -> Callable[..., None]:
     return functools.partial(run_conv, _planner(plan, config))
 
 
-def _prepare(plan: Callable[..., Any], conv_pass: ConvPass, key: ConvKey, **config: Any) -> None:
+def _prepare(plan: str, conv_pass: ConvPass, key: ConvKey, **config: Any) -> None:
     """Compiles the kernel, by planning one problem that has this key."""
     problem = ConvProblem(
         batch=1,

@@ -8,31 +8,26 @@ from typing import Any
 
 import numpy as np
 
-from rudatune import Device, Space, Tunable, TunableSet
-from rudatune.kernels.cpu.blas import blas_matmul
-from rudatune.kernels.cpu.fallback import plan_matmul_fallback
-from rudatune.kernels.cpu.gemm.implicit_gemm import register_tiles
-from rudatune.kernels.cpu.gemm.matmul import (
-    MAX_STREAMED_ROWS,
-    plan_blas,
-    plan_gemm,
-    plan_staged_matmul,
-    plan_streamed,
-)
+from rudatune import Space, Tunable, TunableSet
+from rudatune.fork_guard import imported
 from rudatune.kernels.cpu.host import Planner
+from rudatune.kernels.cpu.limits import MAX_STREAMED_ROWS
 from rudatune.kernels.cpu.staging import compute_type
 from rudatune.kernels.tasks import ITEMSIZE, Layout, MatmulTask, dense
-from rudatune.ops.cpu.candidates import compile_ahead, current_host, run_matmul
-from rudatune.ops.cpu.tiles import Candidate, rank_tiles
+from rudatune.ops.cpu.candidates import compile_ahead, current_host, plan_named, run_matmul
+from rudatune.ops.cpu.tiles import Candidate, rank_tiles, tile_configs
 from rudatune.ops.keys import MatmulKey, Order, matmul_key
 from rudatune.settings import on_change
 
 SKINNY = 256  # beyond this many rows and columns, swapping the operands gains nothing
 
+_FALLBACK = functools.partial(plan_named, "fallback:plan_matmul_fallback")
+_BLAS = functools.partial(plan_named, "blas:plan_blas")
 
-def matmul_tunables(device: Device) -> TunableSet[Any, None, *tuple[Any, ...]]:
-    tiles = [{"rows": rows, "vectors": count} for rows, count in register_tiles(current_host())]
-    gemms = [{**tile, "swap": swap} for swap in (False, True) for tile in tiles]
+
+@functools.cache
+def matmul_tunables() -> TunableSet[Any, None, *tuple[Any, ...]]:
+    gemms = [{**tile, "swap": swap} for swap in (False, True) for tile in tile_configs()]
     streams = [
         {"rows": rows, "depth": depth, "prefetch": prefetch, "swap": swap}
         for swap in (False, True)
@@ -41,25 +36,27 @@ def matmul_tunables(device: Device) -> TunableSet[Any, None, *tuple[Any, ...]]:
     ]
     tunables: TunableSet[Any, None, *tuple[Any, ...]] = (
         TunableSet(matmul_key, name="cpu.matmul", read_only=(0, 1))
-        .with_(Tunable("fallback", functools.partial(run_matmul, plan_matmul_fallback)))
+        .with_(Tunable("fallback", functools.partial(run_matmul, _FALLBACK)))
         .with_(Tunable("blas", _blas))
     )
-    for name, plan, configs in (("gemm", plan_gemm, gemms), ("streamed", plan_streamed, streams)):
+    for name, configs in (("gemm", gemms), ("streamed", streams)):
+        plan = f"gemm.matmul:plan_{name}"
         make, prepare = functools.partial(_make, plan), functools.partial(_prepare, plan)
         tunables = tunables.with_space(name, Space.of(configs), make, prepare=prepare)
     return tunables.with_heuristic(_heuristic)
 
 
-def _planner(plan: Callable[..., Any], swap: bool = False, **config: Any) -> Planner:
-    return functools.partial(plan_staged_matmul, functools.partial(plan, **config), swaps=swap)
+def _planner(plan: str, swap: bool = False, **config: Any) -> Planner:
+    inner = functools.partial(plan_named, plan, **config)
+    return functools.partial(plan_named, "gemm.matmul:plan_staged_matmul", inner, swaps=swap)
 
 
-_STAGED_BLAS = _planner(plan_blas)
+_STAGED_BLAS = _planner("blas:plan_blas")
 
 
 @functools.cache
 def _numpy_matmul() -> Callable[[Any, Any, Any], object]:
-    return blas_matmul(current_host().threads)
+    return imported("rudatune.kernels.cpu.blas").blas_matmul(current_host().threads)  # type: ignore[no-any-return]
 
 
 on_change(_numpy_matmul.cache_clear)
@@ -69,14 +66,14 @@ def _blas(a: Any, b: Any, out: Any, task: MatmulTask, stream: int) -> None:
     if type(a) is type(b) is type(out) is np.ndarray and out.itemsize >= 4:
         _numpy_matmul()(a, b, out)  # new views would double the time of a small call
     else:
-        run_matmul(_STAGED_BLAS, a, b, out, task, stream)
+        run_matmul(_BLAS if ITEMSIZE[task.dtype] >= 4 else _STAGED_BLAS, a, b, out, task, stream)
 
 
-def _make(plan: Callable[..., Any], **config: Any) -> Callable[..., None]:
+def _make(plan: str, **config: Any) -> Callable[..., None]:
     return functools.partial(run_matmul, _planner(plan, **config))
 
 
-def _prepare(plan: Callable[..., Any], key: MatmulKey, **config: Any) -> None:
+def _prepare(plan: str, key: MatmulKey, **config: Any) -> None:
     """Compiles by planning a small product with the key's layouts."""
     dtype, (m, n, k) = compute_type(key.dtype), (min(size, 64) for size in (key.m, key.n, key.k))
 

@@ -32,18 +32,18 @@ _MOST_BLOCKS = 8  # per multiprocessor; beyond that a larger tile fills the devi
 _PRECISIONS = ("float16", "bfloat16", "tf32", "float32", "float64")
 
 
-def matmul_tunables(device: Device, tf32: bool = False) -> TunableSet[Any, None, *tuple[Any, ...]]:
+def matmul_tunables(
+    device: Device, tf32: bool = False, *, with_cublas: bool = True
+) -> TunableSet[Any, None, *tuple[Any, ...]]:
     gpu = gpu_of(device)
-    tunables: TunableSet[Any, None, *tuple[Any, ...]] = (
-        TunableSet(
-            matmul_key,
-            name=f"cuda.matmul{'.tf32' * tf32}",
-            read_only=(0, 1),
-            tolerance=set_tolerance(tf32),
-        )
-        .with_(_tunable(device, "fallback", {}, {}))
-        .with_(Tunable("cublas", cublas))
-    )
+    tunables: TunableSet[Any, None, *tuple[Any, ...]] = TunableSet(
+        matmul_key,
+        name=f"cuda.matmul{'.tf32' * tf32}",
+        read_only=(0, 1),
+        tolerance=set_tolerance(tf32),
+    ).with_(_tunable(device, "fallback", {}, {}))
+    if with_cublas:
+        tunables = tunables.with_(Tunable("cublas", cublas))
     for rows in ROWS:
         tunables = tunables.with_(_tunable(device, "skinny", {"rows": rows}, {}))
     for tunable in gemm_pool(device):
@@ -144,12 +144,13 @@ def _gemm(gpu: Gpu, name: str, tile: Tile, key: MatmulKey) -> Gemm:
 
 def _heuristic(gpu: Gpu, key: MatmulKey, tunables: Sequence[Tunable[Any]]) -> list[Tunable[Any]]:
     narrow = min(key.m, key.n)
-    by_name = {tunable.name: tunable for tunable in tunables}
+    vendor = [each for each in tunables if each.name == "cublas"]
     rows = min((rows for rows in ROWS if rows >= narrow), default=max(ROWS))
-    skinny = [by_name[f"skinny[rows={rows}]"]] if narrow <= rows * _SKINNY_PASSES else []
+    is_skinny = narrow <= rows * _SKINNY_PASSES
+    skinny = [each for each in tunables if is_skinny and each.name == f"skinny[rows={rows}]"]
     shape = GemmShape(key.batch, key.m, key.n, key.k)
     gemms = shortlist(gpu, shape, _runnable_gemms(gpu, key, tunables), _SHORTLIST - len(skinny))
-    return [by_name["cublas"], *(skinny + gemms if narrow <= rows else gemms + skinny)]
+    return [*vendor, *(skinny + gemms if narrow <= rows else gemms + skinny)]
 
 
 def _runnable_gemms(

@@ -7,7 +7,7 @@ import pytest
 from cuda.bindings import driver
 from numba import cuda
 
-from rudatune import TuningError, configure, ops
+from rudatune import TuningError, Unsupported, configure, ops
 from rudatune.kernels.cuda.driver_calls import checked
 from rudatune.ops.convolution import conv_call
 from rudatune.ops.cuda import candidates
@@ -93,7 +93,9 @@ def test_a_tuned_matmul_is_right_and_says_why_cublas_stayed_out():
     operands = to_device(a), to_device(b)
     assert_close(to_host(ops.matmul(*operands)), a.astype(float) @ b.astype(float), "float16")
     trials = {trial.name: trial for trial in TUNER.lookup(*matmul_call(*operands)).trials}
-    assert "numba does not offer cuBLAS" in trials.pop("cublas").reason
+    assert "cublas" not in trials  # so it is still raced when a tensor comes
+    with pytest.raises(Unsupported, match="numba does not offer cuBLAS"):
+        ops.matmul(*operands, algorithm="cublas")
     assert "skinny[rows=4]" in trials
     assert {trial.status for trial in trials.values()} == {"ok"}
 

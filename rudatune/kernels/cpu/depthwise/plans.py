@@ -8,9 +8,9 @@ from rudatune.errors import Unsupported
 from rudatune.kernels.cpu.depthwise.rows import plan_rows
 from rudatune.kernels.cpu.depthwise.wgrad import plan_lanewise_wgrad
 from rudatune.kernels.cpu.host import Host, Kernel
+from rudatune.kernels.cpu.limits import MAX_GROUP
 from rudatune.kernels.tasks import ITEMSIZE, ConvTask
 
-MAX_GROUP = 8
 MAX_FILTER = 4096
 
 

@@ -22,11 +22,11 @@ from rudatune.kernels.cpu.codegen.intrinsics import call, table_at
 from rudatune.kernels.cpu.codegen.simd import WORD, Code
 from rudatune.kernels.cpu.gemm.conv_maps import patches, pixels
 from rudatune.kernels.cpu.gemm.gather import ROW_TABLES, SEGMENT_BYTES, list_rows, list_segments
-from rudatune.kernels.cpu.gemm.implicit_gemm import product_tile, register_tiles
+from rudatune.kernels.cpu.gemm.implicit_gemm import product_tile
 from rudatune.kernels.cpu.gemm.main_loop import K_IN_COLUMNS, K_IN_ROWS
 from rudatune.kernels.cpu.gemm.matrix import MATRIX, plain
 from rudatune.kernels.cpu.gemm.product import Product, cache_blocks, plan_products
-from rudatune.kernels.cpu.host import Host, Kernel, ceil_div, even_block, odd_lines
+from rudatune.kernels.cpu.host import Host, Kernel, ceil_div, even_block, odd_lines, register_tiles
 from rudatune.kernels.cpu.parallel.threads import run_in_parallel, scratch_address, useful_threads
 from rudatune.kernels.cpu.views import aligned_empty, float_type, view_of
 from rudatune.kernels.tasks import ITEMSIZE, ConvTask
@@ -68,6 +68,14 @@ class _Scatter(NamedTuple):
     itemsize: int
     columns: int
     pitch: int
+
+
+def plan_gemm_col2im(task: ConvTask, host: Host) -> Kernel:
+    return plan_col2im(task, host, uses_blas=False)
+
+
+def plan_blas_col2im(task: ConvTask, host: Host) -> Kernel:
+    return plan_col2im(task, host, uses_blas=True)
 
 
 def plan_col2im(task: ConvTask, host: Host, *, uses_blas: bool) -> Kernel:
@@ -139,7 +147,7 @@ def _blas_multiply(depth: int, row_step: int, columns: int, itemsize: int) -> Mu
 
 
 def _own_multiply(depth: int, row_step: int, columns: int, itemsize: int, host: Host) -> Multiply:
-    tile = product_tile(itemsize, host, *register_tiles(host)[0])
+    tile = product_tile(itemsize, host, *register_tiles(host.registers)[0])
 
     @functools.cache  # the whole block, and at most two ragged ones
     def kernel(rows: int) -> Kernel:

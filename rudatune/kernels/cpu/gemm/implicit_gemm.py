@@ -37,8 +37,3 @@ def swapped(kernel: Kernel) -> Kernel:
 def product_tile(itemsize: int, host: Host, rows: int, vectors: int) -> ProductTile:
     lanes = host.vector_bytes // itemsize
     return ProductTile(itemsize=itemsize, lanes=lanes, rows=rows, vectors=vectors)
-
-
-def register_tiles(host: Host) -> list[tuple[int, int]]:
-    """Rows and vectors that fill the host's registers, the most generally useful first."""
-    return [(6, 4), (8, 3), (8, 2), (8, 1)] if host.registers >= 32 else [(6, 2), (4, 3), (8, 1)]

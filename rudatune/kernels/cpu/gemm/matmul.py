@@ -1,4 +1,4 @@
-"""Matrix products on the main loop, and through BLAS."""
+"""Matrix products on the main loop."""
 
 from __future__ import annotations
 
@@ -11,28 +11,17 @@ import attrs
 import numpy as np
 
 from rudatune.errors import Unsupported
-from rudatune.kernels.cpu.blas import blas_matmul
 from rudatune.kernels.cpu.gemm.implicit_gemm import product_tile, swapped
 from rudatune.kernels.cpu.gemm.main_loop import K_IN_COLUMNS, K_IN_ROWS, K_IN_ROWS_UNPACKED
 from rudatune.kernels.cpu.gemm.matrix import Matrix, plain
 from rudatune.kernels.cpu.gemm.product import BlockSizes, Product, cache_blocks, plan_products
 from rudatune.kernels.cpu.host import Host, Kernel, Planner, even_block, round_up
+from rudatune.kernels.cpu.limits import MAX_STREAMED_ROWS
 from rudatune.kernels.cpu.staging import CHUNK_BYTES, check_workspace, compute_type, is_readable
 from rudatune.kernels.cpu.views import boxes, float_type, store_rounded, view_of, widened
 from rudatune.kernels.tasks import ITEMSIZE, Layout, MatmulTask, dense
 
-MAX_STREAMED_ROWS = 8
 STREAMED_SUM_BYTES = 128 << 10
-
-
-def plan_blas(task: MatmulTask, host: Host) -> Kernel:
-    multiply = blas_matmul(host.threads)
-
-    def run(a: int, b: int, bias: int, out: int) -> None:
-        left, right = view_of(a, task.a, task.dtype), view_of(b, task.b, task.dtype)
-        multiply(left, right, view_of(out, task.out, task.dtype))
-
-    return run
 
 
 def plan_gemm(task: MatmulTask, host: Host, *, rows: int, vectors: int) -> Kernel:

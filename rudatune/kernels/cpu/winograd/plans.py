@@ -12,11 +12,11 @@ from rudatune.errors import Unsupported
 from rudatune.kernels.cpu.codegen.compiler import routine_address
 from rudatune.kernels.cpu.codegen.simd import WORD
 from rudatune.kernels.cpu.gemm.conv_maps import phases_by_axis
-from rudatune.kernels.cpu.gemm.implicit_gemm import product_tile, register_tiles
+from rudatune.kernels.cpu.gemm.implicit_gemm import product_tile
 from rudatune.kernels.cpu.gemm.matrix import record_type
 from rudatune.kernels.cpu.gemm.packing import CopyRows, TransposeRows
 from rudatune.kernels.cpu.gemm.register_tile import UNROLL, ProductTile
-from rudatune.kernels.cpu.host import Host, Kernel, ceil_div, even_block, odd_lines
+from rudatune.kernels.cpu.host import Host, Kernel, ceil_div, even_block, odd_lines, register_tiles
 from rudatune.kernels.cpu.parallel.launch import Launch, PartialSums
 from rudatune.kernels.cpu.parallel.partition import Dimension, split_work
 from rudatune.kernels.cpu.parallel.threads import lay_out, useful_threads
@@ -85,7 +85,9 @@ class _Planner:
     def __init__(self, task: ConvTask, host: Host, tile: int) -> None:
         self.task, self.host, self.itemsize = task, host, ITEMSIZE[task.dtype]
         self.down, self.across = _matrices(task, tile)
-        self.tile: ProductTile = product_tile(self.itemsize, host, *register_tiles(host)[0])
+        self.tile: ProductTile = product_tile(
+            self.itemsize, host, *register_tiles(host.registers)[0]
+        )
         self.tiled = task.b if task.conv_pass == "wgrad" else task.out
         self.groups = task.problem.groups
         self.depth = task.a.shape[-1] // self.groups

@@ -1,0 +1,95 @@
+"""The operations' tuner, and the set of candidates for each operation, device and array library."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Literal, get_args
+
+from rudatune import Device, LocalTuner, Tunable, TunableSet, Unsupported, get_device
+from rudatune.fork_guard import imported
+from rudatune.ops import cpu
+from rudatune.ops.torch_candidate import torch_conv
+
+# Change the version when a kernel changes enough to move winners.
+TUNER = LocalTuner("rudatune.ops", version="strict_f32_v1")
+
+Operation = Literal["forward", "dgrad", "wgrad", "matmul"]
+OpSet = TunableSet[Any, None, *tuple[Any, ...]]
+Candidates = Sequence[Tunable[Any]]
+
+
+def algorithms(operation: Operation, device: Device | str) -> list[str]:
+    """The families of an operation's candidates, which are the values for `algorithm=`.
+
+    Args:
+        operation: `"forward"`, `"dgrad"`, `"wgrad"` or `"matmul"`.
+        device: A `Device`, or its name.
+
+    Returns:
+        The names, `"fallback"` first. Any other may refuse some shapes, dtypes or arrays.
+
+    Raises:
+        ValueError: There is no such operation.
+
+    Example:
+        >>> algorithms("matmul", "cpu")
+        ['fallback', 'blas', 'gemm', 'streamed']
+    """
+    if operation not in get_args(Operation):
+        names = ", ".join(map(repr, get_args(Operation)))
+        raise ValueError(f"operation must be one of {names}, not {operation!r}")
+    members = tunables_for(get_device(device), operation)._spec.members
+    return list(dict.fromkeys(map(family_of, members)))
+
+
+def tunables_for(
+    device: Device, operation: Operation, tf32: bool = False, vendor: bool = True, threads: int = 0
+) -> OpSet:
+    """With `vendor`, the set has the array library's own kernel: `torch` or `cublas`.
+
+    The sets with and without it have one name, and so share their results. To the tuner the
+    vendor's kernel is then a candidate that was added since, and is raced when it can first run.
+    `threads` is the array library's thread count, if it has one.
+    """
+    return TUNER.init_for_device(device, _build, operation, tf32, vendor, threads)
+
+
+def _build(device: Device, operation: Operation, tf32: bool, vendor: bool, threads: int) -> OpSet:
+    tunables: OpSet
+    if device.kind == "cuda" and operation == "matmul":
+        tunables = imported("rudatune.ops.cuda").matmul_tunables(device, tf32, with_cublas=vendor)
+    elif device.kind == "cuda":
+        tunables = imported("rudatune.ops.cuda").conv_tunables(device, operation, tf32)
+    else:
+        tunables = cpu.matmul_tunables() if operation == "matmul" else cpu.conv_tunables(operation)
+    if operation != "matmul":
+        own = tunables._spec.heuristic
+        tunables = tunables.with_heuristic(functools.partial(_with_torch, own, device.kind))
+        if vendor:
+            tunables = tunables.with_(Tunable("torch", torch_conv))
+    return tunables._with(threads=threads or None)
+
+
+def _with_torch(heuristic: Any, kind: str, key: Any, tunables: Candidates) -> Candidates:
+    """cuDNN is usually faster than our kernels, and oneDNN slower."""
+    vendor = [each for each in tunables if each.name == "torch"]
+    own = list(heuristic(key, [each for each in tunables if each.name != "torch"]))
+    return vendor + own if kind == "cuda" else own + vendor
+
+
+def family_of(name: str) -> str:
+    return name.partition("[")[0]
+
+
+def candidates_named(tunables: OpSet, algorithm: str, key: Any) -> list[Callable[..., None]]:
+    """The candidate of this name, or those of this family, the most likely first."""
+    spec = tunables._spec
+    if exact := spec.find(algorithm):
+        return [exact.fn]
+    family = [each for each in spec if family_of(each.name) == algorithm]
+    if not family:
+        names = ", ".join(dict.fromkeys(map(family_of, spec.members)))
+        raise Unsupported(f"{spec.name} has no algorithm {algorithm!r}; it has {names}")
+    ranked: Iterable[Tunable[Any]] = spec.heuristic(key, family) if spec.heuristic else ()
+    return list({each.name: each.fn for each in (*ranked, *family)}.values())
