@@ -1,6 +1,7 @@
 """A typed autotuner: it finds the fastest right candidate for each key, and remembers it."""
 
 from rudatune.decision import Decision, Trial
+from rudatune.decorator import Tuned, tuned
 from rudatune.devices import Device, get_device
 from rudatune.errors import DeviceLost, NotTuned, TuningError, Unsupported
 from rudatune.keys import anchor, pointer_align, pow2_factor, stride_align
@@ -22,6 +23,7 @@ __all__ = [
     "Trial",
     "Tunable",
     "TunableSet",
+    "Tuned",
     "TuningError",
     "Unsupported",
     "anchor",
@@ -30,4 +32,5 @@ __all__ = [
     "pointer_align",
     "pow2_factor",
     "stride_align",
+    "tuned",
 ]

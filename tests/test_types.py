@@ -1,4 +1,4 @@
-"""mypy accepts a right set, and rejects each line that is marked as wrong."""
+"""mypy accepts a right set and a right tuned function, and rejects each line marked as wrong."""
 
 import re
 from pathlib import Path
@@ -59,11 +59,45 @@ configure(mode="sometimes")  # wrong
 """
 
 
+DECORATED = """
+from rudatune import tuned
+
+@tuned(version="1", mode="frozen")
+def measure(text: str, count: int = 1) -> float: return 1.0
+@measure.candidate
+def same(text: str, count: int = 1) -> float: return 1.0
+@measure.candidate(space={"tile": [1]}, when=lambda text, count: True)
+def tiled(text: str, count: int = 1, *, tile: int) -> float: return 1.0
+
+class Ruler:
+    @tuned
+    def measure(self, text: str) -> int: return 1
+
+assert_type(measure("x", count=2), float)
+assert_type(same("x") + tiled("x", tile=1), float)
+assert_type(Ruler().measure("x"), int)
+assert_type(Ruler().measure.tune("x"), Decision)
+
+measure("x", count="2")  # wrong: "count"
+measure()  # wrong: "text"
+measure.lookup("x", cuont=2)  # wrong: "cuont"
+Ruler().measure(text=1)  # wrong: "text"
+@measure.candidate  # wrong: count: int
+def renamed(text: str, number: int = 1) -> float: return 1.0
+@measure.candidate  # wrong: Callable[[bytes, int], float]
+def of_bytes(text: bytes, count: int = 1) -> float: return 1.0
+@measure.candidate(name="short")  # wrong: count: int
+def short(text: str) -> float: return 1.0
+@measure.candidate(space={"tile": [1]})  # wrong: -> str
+def to_text(text: str, count: int = 1, *, tile: int) -> str: return ""
+"""
+
+
 def test_mypy_accepts_a_right_set_and_rejects_wrong_candidates_inputs_and_uses(
     tmp_path, monkeypatch
 ):
     api = pytest.importorskip("mypy.api")
-    (tmp_path / "program.py").write_text(PROGRAM)
+    (tmp_path / "program.py").write_text(PROGRAM + DECORATED)
     # Only the package's signatures matter here, and reading these libraries takes long.
     (tmp_path / "mypy.ini").write_text(
         "[mypy]\nstrict = True\nfollow_imports = silent\n"
@@ -74,5 +108,8 @@ def test_mypy_accepts_a_right_set_and_rejects_wrong_candidates_inputs_and_uses(
     monkeypatch.setenv("MYPYPATH", str(Path(__file__).parents[1]))
     report, errors, _ = api.run(["program.py", "--no-incremental"])
     rejected = {int(line) for line in re.findall(r"^program\.py:(\d+): error", report, re.M)}
-    marked = {n for n, line in enumerate(PROGRAM.splitlines(), 1) if line.endswith("# wrong")}
-    assert rejected == marked, report + errors
+    lines = enumerate((PROGRAM + DECORATED).splitlines(), 1)
+    marked = {n: line.partition("# wrong")[2][2:] for n, line in lines if "# wrong" in line}
+    assert rejected == set(marked), report + errors
+    for number, words in marked.items():  # what the error has to name
+        assert words in "".join(re.findall(rf"^program\.py:{number}: .*", report, re.M))

@@ -156,7 +156,8 @@ class UserSetJob:
         return PreparedJob(tuner, device, tunables, inputs, call)
 
     def _named(self) -> list[user_code.Source]:
-        as_main = "__main__" in f"{self.miss.builder}{self.miss.key}{self.miss.inputs}"
+        miss = self.miss
+        as_main = "__main__" in f"{self.operation}{miss.builder}{miss.key}{miss.inputs}"
         return [user_code.import_source(text, self.folder, as_main) for text in self.sets]
 
 

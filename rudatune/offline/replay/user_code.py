@@ -16,6 +16,7 @@ from typing import Any
 import attrs
 
 from rudatune import Device, LocalTuner, get_device
+from rudatune.decorator.tuned import tuned_functions
 from rudatune.offline.recording.recorder import sets_in
 from rudatune.offline.replay.inputs import loaded, make_inputs
 from rudatune.results.request import Request
@@ -115,14 +116,14 @@ def find_set(
 
 
 def _sets(miss: Miss, named: Sequence[Source], tuner: LocalTuner, device: Device) -> list[AnySet]:
-    """Those that were asked for by name, else the recorded builder's, else the modules' own."""
+    """Tuned functions' and those asked for by name, else the builder's, else the modules' own."""
     recorded = loaded(miss.builder) if miss.builder else None
 
     def built_by(build: Callable[..., Any]) -> list[AnySet]:
         args = make_inputs(miss.builder_args, str(device)) if build is recorded else ()
         return sets_in(tuner.init_for_device(device, build, *args))
 
-    found = []
+    found = [each.tunables for each in list(tuned_functions) if each.tuner is tuner]
     for value in (each.value for each in named if each.value is not None):
         is_builder = value is recorded or _takes_a_device(value)
         found += built_by(value) if is_builder else sets_in(value)
