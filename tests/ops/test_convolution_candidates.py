@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import rudatune
 from rudatune.kernels.cpu import staging
 from rudatune.kernels.cpu.gemm import product
-from rudatune.kernels.cpu.parallel import threads
+from rudatune.kernels.cpu.parallel import partition
 from rudatune.kernels.cpu.winograd import plans
 from rudatune.ops.cpu import candidates
 from rudatune.testing import each_candidate
@@ -99,7 +99,7 @@ def test_every_candidate_takes_any_view(conv_pass, name, view):
 
 @pytest.mark.parametrize("count", [2, 3, 8])
 def test_threads_share_any_problem(conv_pass, count, monkeypatch):
-    monkeypatch.setattr(threads, "WORK_PER_THREAD", 1)
+    monkeypatch.setattr(partition, "WORK_PER_THREAD", 1)
     with rudatune.configure(threads=count):
         for conv in PROBLEMS.values():
             assert len(check_every_candidate(conv_pass, conv)) > 1

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import rudatune
 from rudatune.kernels.cpu.gemm import matmul as kernels
-from rudatune.kernels.cpu.parallel import threads
+from rudatune.kernels.cpu.parallel import partition
 from rudatune.ops import matmul
 from rudatune.ops.dispatch import TUNER
 from rudatune.testing import each_candidate
@@ -70,7 +70,7 @@ def test_leading_axes_broadcast(a_batch, b_batch, dtype):
 @pytest.mark.parametrize("count", [2, 3])
 @pytest.mark.parametrize("sizes", [(2, 16, 5000), (100, 90, 70), (1, 640, 33), (2000, 3, 9)])
 def test_threads_share_rows_columns_or_the_sum(count, sizes, monkeypatch):
-    monkeypatch.setattr(threads, "WORK_PER_THREAD", 1)
+    monkeypatch.setattr(partition, "WORK_PER_THREAD", 1)
     m, n, k = sizes
     with rudatune.configure(threads=count):
         check_every_candidate((m, k), (k, n))

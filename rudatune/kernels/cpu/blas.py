@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import threadpoolctl
 
+from rudatune.fork_guard import NO_FORK
 from rudatune.kernels.cpu.host import Host, Kernel
 from rudatune.kernels.cpu.views import view_of
 from rudatune.kernels.tasks import MatmulTask
@@ -19,13 +20,9 @@ from rudatune.kernels.tasks import MatmulTask
 _UNLIMITED = contextlib.nullcontext()
 
 
-class _Limit:
-    """BLAS's thread count is global: the first caller lowers it, and the last restores it."""
-
-    def __init__(self) -> None:
-        self.lock = threading.Lock()
-        self.users = 0
-        self.before: list[int] = []
+_lock = threading.RLock()
+_callers: set[int] = set()  # the threads that are inside `_limited`
+_shared_counts: dict[Any, int] = {}  # by library: what the last of them must restore
 
 
 def plan_blas(task: MatmulTask, host: Host) -> Kernel:
@@ -58,45 +55,68 @@ def blas_matmul(threads: int) -> Callable[[Any, Any, Any], object]:
 
 def blas_threads(count: int) -> contextlib.AbstractContextManager[None]:
     """At most `count` threads. A lower limit that the program has set stays."""
-    if _limit.users or any(library.num_threads > count for library in _libraries()):
+    if any(library.num_threads > count for library in _libraries()) or _shared_counts:
         return _limited(count)
     return _UNLIMITED
 
 
 @contextlib.contextmanager
 def _limited(count: int) -> Iterator[None]:
-    limit = _limit
-    with limit.lock:
-        if not limit.users:
-            limit.before = [library.num_threads for library in _libraries()]
-            _set([min(before, count) for before in limit.before])
-        limit.users += 1
+    """Where the count is one for the process, the first caller lowers it and the last restores it.
+
+    What an interrupt leaves undone, this thread's next call finishes.
+    """
+    own_counts: dict[Any, int] = {}
     try:
+        with _lock:
+            _callers.add(threading.get_ident())
+            for library in _libraries():
+                if (before := library.num_threads) > count:
+                    saved = own_counts if _counts_per_thread(library) else _shared_counts
+                    saved.setdefault(library, before)
+                    _set(library, count)
         yield
     finally:
-        with limit.lock:
-            limit.users -= 1
-            if not limit.users:
-                _set(limit.before)
+        with _lock:
+            _callers.discard(threading.get_ident())
+            _restore(own_counts)
+            if not _callers:
+                _restore(_shared_counts)
 
 
-def _set(counts: list[int]) -> None:
-    for library, count in zip(_libraries(), counts, strict=True):
-        library.set_num_threads(count)
+def _counts_per_thread(library: Any) -> bool:
+    """As threadpoolctl sets them, since the version that knows a controlling thread."""
+    uses_openmp = getattr(library, "threading_layer", "") == "openmp"
+    is_recent = hasattr(threadpoolctl.OpenBLASController, "clear_controlling_thread")
+    return is_recent and (library.internal_api == "mkl" or uses_openmp)
+
+
+def _restore(counts: dict[Any, int]) -> None:
+    for library, count in counts.items():
+        _set(library, count)
+    counts.clear()
+
+
+def _set(library: Any, count: int) -> None:
+    library.set_num_threads(count)
+    # Else threadpoolctl would ignore every other thread, the program's own too, from now on.
+    if hasattr(library, "clear_controlling_thread"):
+        library.clear_controlling_thread()
 
 
 @functools.cache
 def _libraries() -> list[Any]:
-    return list(threadpoolctl.ThreadpoolController().select(user_api="blas").lib_controllers)
+    with NO_FORK:
+        return list(threadpoolctl.ThreadpoolController().select(user_api="blas").lib_controllers)
 
 
 def _reset_after_fork() -> None:
-    global _limit
-    if _limit.users:  # they were threads of the parent
-        _set(_limit.before)
-    _limit = _Limit()
+    _lock.release()
+    _callers.clear()  # they were threads of the parent
+    _restore(_shared_counts)
 
 
-_limit = _Limit()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_reset_after_fork)
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_reset_after_fork
+    )

@@ -12,7 +12,7 @@ import pickle
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Protocol, TypeVar, cast
+from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 import llvmlite
 import llvmlite.binding as llvm
@@ -22,7 +22,9 @@ from numba.core import compiler, serialize
 from numba.core.caching import NullCache
 from numba.core.compiler_lock import global_compiler_lock
 
-from rudatune.kernels.code_cache import read_code, write_code
+from rudatune.fork_guard import NO_FORK
+from rudatune.kernels.code_cache import USER, read_code, write_code
+from rudatune.kernels.cpu.codegen.intrinsics import unpacker
 from rudatune.kernels.cpu.codegen.simd import Code
 from rudatune.kernels.cpu.host import Target, native_target
 from rudatune.log import log
@@ -30,10 +32,19 @@ from rudatune.log import log
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # No loop allocates, so none needs Numba's reference counts.
-_LOOP_OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+_LOOP_OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy"}
 
 _routines: dict[Routine, tuple[int, object]] = {}  # the address, and what keeps it valid
-_loops: dict[tuple[Callable[..., None], object], Callable[..., None]] = {}
+_functions: dict[Callable[..., None], Compiled] = {}
+_entries: dict[Callable[..., None], Callable[..., None]] = {}  # by loop
+
+
+class Compiled(NamedTuple):
+    """A function compiled by Numba."""
+
+    call: Callable[..., None]  # from Python; it drops the GIL
+    address: int  # as a C function
+    owner: object  # both die with it
 
 
 class Routine(Protocol):
@@ -54,7 +65,7 @@ class Routine(Protocol):
 def routine_address(routine: Routine, folder: Path | None) -> int:
     """The address of the routine's machine code, valid for the life of the process."""
     if routine not in _routines:
-        with global_compiler_lock:
+        with NO_FORK, global_compiler_lock:
             if routine not in _routines:
                 _routines[routine] = _load(_object_code(routine, folder), _symbol(routine))
     return _routines[routine][0]
@@ -70,27 +81,50 @@ def assembly(routine: Routine, target: Target) -> str:
 
 def compiled_part(function: Function) -> Function:
     """Marks a function that compiled loops call."""
-    options = {**_LOOP_OPTIONS, "no_cpython_wrapper": True}
+    options = {**_LOOP_OPTIONS, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
     return cast("Function", numba.njit(**options)(function))
 
 
-def compiled_loop(
-    function: Callable[..., None], example: tuple[Any, ...], folder: Path | None
-) -> Callable[..., None]:
-    """`function` for arguments of the same types as `example`, unchecked. It drops the GIL."""
-    signature = tuple(map(numba.typeof, example))
-    if (function, signature) not in _loops:
-        with global_compiler_lock:
-            dispatcher: Any = numba.njit(nogil=True, **_LOOP_OPTIONS)(function)
-            name = f"{function.__module__}.{function.__name__}{signature}"
-            dispatcher._cache = _LoopCache(name, folder)
-            if (function, signature) not in _loops:
-                _loops[function, signature] = dispatcher.compile(signature)
-                _dispatchers.append(dispatcher)
-    return _loops[function, signature]
+def compiled_function(function: Callable[..., None], folder: Path | None) -> Compiled:
+    """For a function whose arguments are all whole numbers."""
+    if function not in _functions:
+        with NO_FORK, global_compiler_lock:
+            if function not in _functions:
+                _functions[function] = _compile(function, folder)
+    return _functions[function]
 
 
-_dispatchers: list[object] = []  # an entry point dies with its dispatcher
+def compiled_loop(loop: Callable[..., None], fixed: tuple[Any, ...], folder: Path | None) -> int:
+    """The address of a C function that calls `loop(*fixed, counter, a, b, bias, out, scratch)`.
+
+    In place of `fixed`, or of other values of the same types, it takes their `packed_words`.
+    """
+    if loop not in _entries:
+        with NO_FORK:
+            body, unpack = compiled_part(loop), unpacker(tuple(map(_numba_type, fixed)))
+
+            def entry(at: int, counter: int, a: int, b: int, bias: int, out: int, own: int) -> None:
+                body(*unpack(at), counter, a, b, bias, out, own)
+
+            # The name is that of its symbol, and of its file.
+            entry.__module__ = loop.__module__
+            entry.__name__ = entry.__qualname__ = f"{loop.__name__}_entry"
+            _entries.setdefault(loop, entry)
+    return compiled_function(_entries[loop], folder).address
+
+
+def _numba_type(value: Any) -> Any:
+    return numba.typeof(value._make([0] * len(value)) if isinstance(value, tuple) else value)
+
+
+def _compile(function: Callable[..., None], folder: Path | None) -> Compiled:
+    dispatcher: Any = numba.njit(nogil=True, **_LOOP_OPTIONS)(function)
+    dispatcher._cache = _LoopCache(f"{function.__module__}.{function.__name__}", folder)
+    signature = (numba.int64,) * function.__code__.co_argcount
+    from_python = dispatcher.compile(signature)
+    result = dispatcher.overloads[signature]
+    address = result.library.get_pointer_to_function(result.fndesc.llvm_cfunc_wrapper_name)
+    return Compiled(from_python, address, dispatcher)
 
 
 class _LoopCache(NullCache):
@@ -102,7 +136,7 @@ class _LoopCache(NullCache):
     def load_overload(self, sig: object, target_context: Any) -> object:
         stored = read_code(self._path)
         if stored is None:
-            log.debug("compiling %s", self._name.partition("(")[0])
+            log.debug("compiling %s", self._name)
             return None
         target_context.refresh()
         return compiler.CompileResult._rebuild(target_context, *pickle.loads(stored))  # type: ignore[no-untyped-call]
@@ -166,4 +200,5 @@ def _toolchain() -> str:
     for path in sorted(Path(__file__).parent.rglob("*.py")):
         digest.update(path.read_bytes())
     versions = numba.__version__, llvmlite.__version__, np.__version__, sys.version
-    return f"{digest.hexdigest()} {versions} {native_target()}"
+    # Users who share the folder load only their own files, so they must not replace each other's.
+    return f"{digest.hexdigest()} {versions} {native_target()} {USER}"

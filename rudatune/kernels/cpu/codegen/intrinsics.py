@@ -1,10 +1,12 @@
-"""What the Numba loops need beyond Python: raw tables, calls by address and a shared counter."""
+"""What the Numba loops need beyond Python: raw tables, calls by address and atomics."""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import extending, types
 from numba.core import cgutils
@@ -29,24 +31,67 @@ words_at = _pointer_maker(types.uint32)  # for moving floats of either size
 
 @intrinsic
 def call(typing_context: Any, routine: Any, arguments: Any) -> Any:
-    """Call the routine at an address with a tuple of whole numbers."""
+    """Call the function at an address with a tuple of whole numbers. Gives its result, if any."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         given = zip(cgutils.unpack_tuple(builder, values[1]), arguments, strict=True)  # type: ignore[no-untyped-call]
         numbers = [context.cast(builder, value, kind, types.int64) for value, kind in given]
-        kind = ir.FunctionType(ir.VoidType(), [_I64] * len(numbers))
-        builder.call(builder.inttoptr(values[0], kind.as_pointer()), numbers)
-        return context.get_dummy_value()
+        kind = ir.FunctionType(_I64, [_I64] * len(numbers))
+        return builder.call(builder.inttoptr(values[0], kind.as_pointer()), numbers)
 
-    return types.void(types.int64, arguments), emit
+    return types.int64(types.int64, arguments), emit
 
 
 @intrinsic
-def fetch_and_increment(typing_context: Any, counter: Any) -> Any:
-    """The next number from `counter[0]`. No two threads get the same one."""
+def fetch_and_increment(typing_context: Any, address: Any) -> Any:
+    """The next number from the counter at `address`. No two threads get the same one."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        array = context.make_array(counter)(context, builder, arguments[0])
-        return builder.atomic_rmw("add", array.data, _I64(1), "monotonic")
+        counter = builder.inttoptr(arguments[0], _I64.as_pointer())
+        return builder.atomic_rmw("add", counter, _I64(1), "monotonic")
 
-    return types.int64(counter), emit
+    return types.int64(types.int64), emit
+
+
+@intrinsic
+def compare_and_swap(typing_context: Any, address: Any, expected: Any, new: Any) -> Any:
+    """Whether the word at `address` was `expected`, and so has become `new`."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        word = builder.inttoptr(arguments[0], _I64.as_pointer())
+        return builder.extract_value(builder.cmpxchg(word, *arguments[1:], "seq_cst"), 1)
+
+    return types.boolean(types.int64, types.int64, types.int64), emit
+
+
+def packed_words(values: tuple[Any, ...]) -> Any:
+    """Named tuples of whole numbers, and the address and length of record arrays, end to end."""
+    parts = (each if isinstance(each, tuple) else (each.ctypes.data, len(each)) for each in values)
+    return np.array([word for part in parts for word in part], np.int64)
+
+
+def unpacker(kinds: tuple[Any, ...]) -> Any:
+    """The intrinsic that reads values of these Numba types from the address of `packed_words`."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        table, indices = builder.inttoptr(arguments[0], _I64.as_pointer()), itertools.count()
+
+        def word() -> Any:
+            return builder.load(builder.gep(table, [_I64(next(indices))]))
+
+        def value(kind: Any) -> Any:
+            if not isinstance(kind, types.Array):
+                return context.make_tuple(builder, kind, [word() for _ in kind])
+            array, size = context.make_array(kind)(context, builder), _I64(kind.dtype.size)
+            data = builder.inttoptr(word(), array.data.type)
+            context.populate_array(
+                array, data=data, shape=[word()], strides=[size], itemsize=size, meminfo=None
+            )
+            return array._getvalue()
+
+        return context.make_tuple(builder, signature.return_type, list(map(value, kinds)))
+
+    def typer(typing_context: Any, address: Any) -> Any:
+        return types.Tuple(kinds)(types.int64), emit  # type: ignore[no-untyped-call]
+
+    return intrinsic(typer)

@@ -17,8 +17,8 @@ from rudatune.kernels.cpu.gemm.matrix import record_type
 from rudatune.kernels.cpu.gemm.packing import TransposeRows
 from rudatune.kernels.cpu.host import CACHE_LINE, Host, Kernel, ceil_div, round_up
 from rudatune.kernels.cpu.parallel.launch import Launch
-from rudatune.kernels.cpu.parallel.partition import Dimension, split_work
-from rudatune.kernels.cpu.parallel.threads import lay_out, useful_threads
+from rudatune.kernels.cpu.parallel.partition import Dimension, split_work, useful_threads
+from rudatune.kernels.cpu.parallel.scratch import lay_out
 from rudatune.kernels.cpu.views import view_of
 from rudatune.kernels.tasks import ITEMSIZE, ConvTask
 
@@ -122,7 +122,7 @@ def plan_rows(task: ConvTask, host: Host, group: int) -> Kernel:
         pitch=pitch,
         **dict(zip(sizes, offsets, strict=True)),
     )
-    threads = useful_threads(host.threads, 2 * problem.multiply_adds // lanes)
+    threads = useful_threads(host, 2 * problem.multiply_adds // lanes)
     threads = min(threads, WORKSPACE_BYTES // size)
     (spans,) = split_work(threads, Dimension(image.size * z.size * y.size, 1, cost=0.5))
     fixed = loop, np.array(axes, record_type(_Axis._fields))
@@ -166,7 +166,7 @@ def _slide_items(
     loop: _Loop,
     axes: Any,
     items: Any,
-    counter: Any,
+    counter: int,
     a: int,
     weights: int,
     bias: int,

@@ -23,8 +23,8 @@ from rudatune.kernels.cpu.gemm.matrix import MATRIX, record_type
 from rudatune.kernels.cpu.gemm.product import MAX_CHAIN
 from rudatune.kernels.cpu.host import CACHE_LINE, Host, Kernel, ceil_div, odd_lines, round_up
 from rudatune.kernels.cpu.parallel.launch import Launch, PartialSums
-from rudatune.kernels.cpu.parallel.partition import Dimension, split_work
-from rudatune.kernels.cpu.parallel.threads import lay_out, useful_threads
+from rudatune.kernels.cpu.parallel.partition import Dimension, split_work, useful_threads
+from rudatune.kernels.cpu.parallel.scratch import lay_out
 from rudatune.kernels.cpu.views import aligned_empty, float_type, view_of
 from rudatune.kernels.tasks import ITEMSIZE, ConvTask
 
@@ -72,7 +72,7 @@ def plan_lanewise_wgrad(task: ConvTask, host: Host, group: int) -> Kernel:
     row_step = part_shape[2] * itemsize
     part_bytes = part_shape[0] * group * row_step
     block = min(max(BLOCK_BYTES // row_step, 16), 256)
-    threads = useful_threads(host.threads, 2 * x.rows * part_bytes // host.vector_bytes)
+    threads = useful_threads(host, 2 * x.rows * part_bytes // host.vector_bytes)
     max_parts = PartialSums.max_parts(part_bytes)
     parts = min(ceil_div(x.rows, block * MAX_CHAIN), max_parts)
     (spans,) = split_work(threads, Dimension(x.rows, 1, cost=8, parts=parts, max_parts=max_parts))
@@ -121,7 +121,7 @@ def _sum_items(
     loop: _Loop,
     matrices: Any,
     items: Any,
-    counter: Any,
+    counter: int,
     x: int,
     grad: int,
     bias: int,

@@ -5,38 +5,34 @@ With few input channels this keeps the vectors full, where the implicit GEMM can
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator
-from contextlib import nullcontext
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import attrs
 import numpy as np
 
 from rudatune.errors import Unsupported
 from rudatune.kernels.cpu.blas import blas_threads
-from rudatune.kernels.cpu.codegen.compiler import compiled_loop, routine_address
-from rudatune.kernels.cpu.codegen.intrinsics import call, table_at
+from rudatune.kernels.cpu.codegen.compiler import compiled_part, routine_address
+from rudatune.kernels.cpu.codegen.intrinsics import call, fetch_and_increment, table_at
 from rudatune.kernels.cpu.codegen.simd import WORD, Code
 from rudatune.kernels.cpu.gemm.conv_maps import patches, pixels
 from rudatune.kernels.cpu.gemm.gather import ROW_TABLES, SEGMENT_BYTES, list_rows, list_segments
 from rudatune.kernels.cpu.gemm.implicit_gemm import product_tile
 from rudatune.kernels.cpu.gemm.main_loop import K_IN_COLUMNS, K_IN_ROWS
-from rudatune.kernels.cpu.gemm.matrix import MATRIX, plain
+from rudatune.kernels.cpu.gemm.matrix import MATRIX, plain, record_type
 from rudatune.kernels.cpu.gemm.product import Product, cache_blocks, plan_products
-from rudatune.kernels.cpu.host import Host, Kernel, ceil_div, even_block, odd_lines, register_tiles
-from rudatune.kernels.cpu.parallel.threads import run_in_parallel, scratch_address, useful_threads
+from rudatune.kernels.cpu.host import Host, Kernel, even_block, odd_lines, register_tiles
+from rudatune.kernels.cpu.parallel.launch import Launch
+from rudatune.kernels.cpu.parallel.partition import useful_threads
+from rudatune.kernels.cpu.parallel.scratch import lay_out
 from rudatune.kernels.cpu.views import aligned_empty, float_type, view_of
-from rudatune.kernels.tasks import ITEMSIZE, ConvTask
-from rudatune.raw_memory import view_at
+from rudatune.kernels.tasks import ITEMSIZE, ConvTask, Layout
 
 PATCH_BYTES = 512 << 10
 MIN_ROWS = 192  # a GEMM with fewer would spend its time packing the weights
 WORKSPACE_BYTES = 40 << 20
-
-Multiply = Callable[[int, int, int, int], None]  # rows, then the addresses of a, b and the result
 
 
 @attrs.frozen(kw_only=True)
@@ -61,110 +57,158 @@ class AddRuns:
                 done = end
 
 
-class _Scatter(NamedTuple):
-    """The parameters of `_add_patches`. `add_runs` is the address of that routine."""
+class _Loop(NamedTuple):
+    """The parameters that all work items of a kernel share."""
 
-    add_runs: int
+    add_runs: int  # the routine's address
     itemsize: int
-    columns: int
+    columns: int  # of the patches
     pitch: int
+    block: int  # the rows of patches that are made at once
+    groups: int
+    grad_step: int
+    grad_group_step: int
+    weights_group_step: int
+    tables: int  # this and the next two are offsets in scratch memory, after the patches
+    gemm_counter: int
+    gemm_scratch: int
+
+
+_ITEM = record_type(["first_row", "rows"])
+_GEMM = record_type(["rows", "loop", "parameters"])
+
+
+class _Planner:
+    """Patches overlap within an image, so a work item is one or more whole images."""
+
+    def __init__(self, task: ConvTask, host: Host) -> None:
+        problem, itemsize = task.problem, ITEMSIZE[task.dtype]
+        grad, target = (
+            pixels(task.a, problem.groups, itemsize),
+            patches(task.out, problem, itemsize),
+        )
+        if grad.x.size != grad.rows:
+            raise Unsupported("out_grad's pixels are not evenly spaced")
+        image_rows, row_bytes = math.prod(problem.out_spatial), target.columns * itemsize
+        max_rows = max(PATCH_BYTES // row_bytes, MIN_ROWS)
+        item_rows = min(max(max_rows // image_rows, 1), problem.batch) * image_rows
+        block = even_block(item_rows, max_rows, 1)
+        if block * row_bytes > WORKSPACE_BYTES:
+            raise Unsupported(f"its patches would take {block * row_bytes >> 20} MB")
+        starts = range(0, grad.rows, item_rows)
+        self.items = [(first, min(item_rows, grad.rows - first)) for first in starts]
+        pitch = odd_lines(block * WORD)
+        table_bytes = (ROW_TABLES + 3) * pitch + target.taps * SEGMENT_BYTES
+        offsets, _ = lay_out([block * row_bytes, table_bytes, WORD, 0])
+        add_runs = AddRuns(itemsize=itemsize, lanes=host.vector_bytes // itemsize)
+        self.loop = _Loop(
+            *(routine_address(add_runs, host.folder), itemsize, target.columns, pitch, block),
+            *(problem.groups, grad.x.step, grad.group_step, grad.run * row_bytes, *offsets[1:]),
+        )
+        self.depth, self.target = grad.run, np.array([target], MATRIX)
 
 
 def plan_gemm_col2im(task: ConvTask, host: Host) -> Kernel:
-    return plan_col2im(task, host, uses_blas=False)
+    planner = _Planner(task, host)
+    loop, depth = planner.loop, planner.depth
+    tile = product_tile(loop.itemsize, host, *register_tiles(host.registers)[0])
+    row_bytes = loop.columns * loop.itemsize
 
+    def gemm(rows: int) -> Launch:
+        a, b = plain([(rows, loop.grad_step)], depth), plain([(depth, row_bytes)], loop.columns)
+        products = [
+            Product(a, b, plain([(rows, row_bytes)], loop.columns), K_IN_COLUMNS, K_IN_ROWS)
+        ]
+        blocks = cache_blocks(products, tile, host)
+        return cast("Launch", plan_products(products, 1, tile, blocks, host._replace(threads=1)))
 
-def plan_blas_col2im(task: ConvTask, host: Host) -> Kernel:
-    return plan_col2im(task, host, uses_blas=True)
-
-
-def plan_col2im(task: ConvTask, host: Host, *, uses_blas: bool) -> Kernel:
-    problem, itemsize = task.problem, ITEMSIZE[task.dtype]
-    grad, target = pixels(task.a, problem.groups, itemsize), patches(task.out, problem, itemsize)
-    if grad.x.size != grad.rows or (
-        uses_blas and grad.rows > 1 and grad.x.step < grad.run * itemsize
-    ):
-        raise Unsupported("out_grad's pixels are not evenly spaced")
-    image_rows, row_bytes = math.prod(problem.out_spatial), target.columns * itemsize
-    # Patches overlap within an image, so one thread takes all of an image.
-    images = min(max(max(PATCH_BYTES // row_bytes, MIN_ROWS) // image_rows, 1), problem.batch)
-    block = even_block(images * image_rows, max(PATCH_BYTES // row_bytes, MIN_ROWS), 1)
-    if block * row_bytes > WORKSPACE_BYTES:
-        raise Unsupported(f"its patches would take {block * row_bytes >> 20} MB")
-    work = problem.multiply_adds * itemsize // host.vector_bytes
-    threads = min(
-        useful_threads(host.threads, work),
-        ceil_div(problem.batch, images),
-        WORKSPACE_BYTES // (block * row_bytes),
-    )
-    sizes = (grad.run, grad.x.step, target.columns, itemsize)
-    multiply = _blas_multiply(*sizes) if uses_blas else _own_multiply(*sizes, host)
-    add_runs = AddRuns(itemsize=itemsize, lanes=host.vector_bytes // itemsize)
-    pitch = odd_lines(block * WORD)
-    scatter = _Scatter(routine_address(add_runs, host.folder), itemsize, target.columns, pitch)
-    fixed = (scatter, np.array([target], MATRIX))
-    add_patches = compiled_loop(_add_patches, (*fixed, 0, 0, 0, 0, 0), host.folder)
-    table_bytes = (ROW_TABLES + 3) * pitch + target.taps * SEGMENT_BYTES
-
-    def process_images(starts: Iterator[int], a: int, b: int, out: int) -> None:
-        buffer = aligned_empty((block, target.columns), float_type(itemsize))
-        patches_at, result = buffer.ctypes.data, view_of(out, task.out, task.dtype)
-        for start in starts:
-            result[start : start + images] = 0
-            end = min(start + images, problem.batch) * image_rows
-            firsts = range(start * image_rows, end, block)
-            for first, group in itertools.product(firsts, range(problem.groups)):
-                rows, grad_at = (
-                    min(block, end - first),
-                    first * grad.x.step + group * grad.group_step,
-                )
-                multiply(rows, a + grad_at, b + group * grad.run * row_bytes, patches_at)
-                tables = scratch_address(table_bytes, threads)
-                add_patches(
-                    *fixed, patches_at, first, rows, out + group * target.group_step, tables
-                )
+    heights = {loop.block, *(rows % loop.block for _, rows in planner.items)} - {0}
+    gemms = {rows: gemm(rows) for rows in heights}
+    table = np.array([(rows, each.loop, each.parameters) for rows, each in gemms.items()], _GEMM)
+    size = loop.gemm_scratch + max(each.scratch_bytes for each in gemms.values())
+    work = task.problem.multiply_adds // tile.lanes
+    threads = min(useful_threads(host, work), max(WORKSPACE_BYTES // size, 1))
+    fixed, items = (loop, planner.target, table), np.array(planner.items, _ITEM)
+    launch = Launch(_col2im_items, fixed, items, size, threads, host, keep_alive=gemms)
 
     def run(a: int, b: int, bias: int, out: int) -> None:
-        starts = iter(range(0, problem.batch, images))
-        with blas_threads(1 if threads > 1 else host.threads) if uses_blas else nullcontext():
-            run_in_parallel(lambda: process_images(starts, a, b, out), threads)
+        view_of(out, task.out, task.dtype)[...] = 0
+        launch(a, b, 0, out)
 
     return run
 
 
-def _blas_multiply(depth: int, row_step: int, columns: int, itemsize: int) -> Multiply:
-    dtype, dense = float_type(itemsize), (columns * itemsize, itemsize)
+def plan_blas_col2im(task: ConvTask, host: Host) -> Kernel:
+    """BLAS's threads multiply, and the calling thread adds the patches."""
+    planner = _Planner(task, host)
+    loop, dtype = planner.loop, float_type(planner.loop.itemsize)
+    grad_shape = math.prod(task.a.shape[:-1]), loop.groups, planner.depth
+    if grad_shape[0] > 1 and loop.grad_step < planner.depth * loop.itemsize:
+        raise Unsupported("out_grad's pixels overlap, or run backwards")
+    grad_layout = Layout(grad_shape, (loop.grad_step, loop.grad_group_step, loop.itemsize), 0)
+    add_block = Launch(
+        _add_block, (loop,), planner.target, loop.gemm_counter - loop.tables, 1, host
+    )
+    group_step = int(planner.target["group_step"][0])
 
-    def multiply(rows: int, a: int, b: int, out: int) -> None:
-        with np.errstate(all="ignore"):
-            np.matmul(
-                view_at(a, (rows, depth), (row_step, itemsize), dtype),
-                view_at(b, (depth, columns), dense, dtype),
-                out=view_at(out, (rows, columns), dense, dtype),
-            )
+    def run(a: int, b: int, bias: int, out: int) -> None:
+        view_of(out, task.out, task.dtype)[...] = 0
+        grad = view_of(a, grad_layout, task.dtype)
+        weights = view_of(b, task.b, task.dtype).reshape(loop.groups, planner.depth, -1)
+        buffer = aligned_empty((loop.block, loop.columns), dtype)
+        blocks = itertools.product(range(0, len(grad), loop.block), range(loop.groups))
+        with blas_threads(host.threads), np.errstate(all="ignore"):
+            for first, group in blocks:
+                rows = grad[first : first + loop.block, group]
+                np.matmul(rows, weights[group], out=buffer[: len(rows)])
+                add_block(buffer.ctypes.data, first, len(rows), out + group * group_step)
 
-    return multiply
-
-
-def _own_multiply(depth: int, row_step: int, columns: int, itemsize: int, host: Host) -> Multiply:
-    tile = product_tile(itemsize, host, *register_tiles(host.registers)[0])
-
-    @functools.cache  # the whole block, and at most two ragged ones
-    def kernel(rows: int) -> Kernel:
-        a, b = plain([(rows, row_step)], depth), plain([(depth, columns * itemsize)], columns)
-        out = plain([(rows, columns * itemsize)], columns)
-        products = [Product(a, b, out, K_IN_COLUMNS, K_IN_ROWS)]
-        blocks = cache_blocks(products, tile, host)
-        return plan_products(products, 1, tile, blocks, host._replace(threads=1))
-
-    kernel(1)  # compiles now, not in the first call
-    return lambda rows, a, b, out: kernel(rows)(a, b, 0, out)
+    return run
 
 
-def _add_patches(
-    scatter: _Scatter, matrices: Any, source: int, first: int, count: int, out: int, tables: int
+def _col2im_items(
+    loop: _Loop,
+    matrices: Any,
+    gemms: Any,
+    items: Any,
+    counter: int,
+    grad: int,
+    weights: int,
+    bias: int,
+    out: int,
+    scratch: int,
 ) -> None:
-    matrix, pitch, size = matrices[0], scatter.pitch, scatter.itemsize
+    target, gemm_counter = matrices[0], scratch + loop.gemm_counter
+    while True:
+        index = fetch_and_increment(counter)
+        if index >= len(items):
+            return
+        end = items[index].first_row + items[index].rows
+        for first in range(items[index].first_row, end, loop.block):
+            rows, chosen = min(loop.block, end - first), 0
+            while gemms[chosen].rows != rows:
+                chosen += 1
+            for group in range(loop.groups):
+                a = grad + first * loop.grad_step + group * loop.grad_group_step
+                operands = (a, weights + group * loop.weights_group_step, 0, scratch)
+                table_at(gemm_counter)[0] = 0
+                shared = (gemms[chosen].parameters, gemm_counter)
+                call(gemms[chosen].loop, (*shared, *operands, scratch + loop.gemm_scratch))
+                group_out = out + group * target.group_step
+                _add_patches(loop, target, scratch, first, rows, group_out, scratch + loop.tables)
+
+
+def _add_block(
+    loop: _Loop, matrices: Any, counter: int, source: int, first: int, count: int, out: int, at: int
+) -> None:
+    _add_patches(loop, matrices[0], source, first, count, out, at)
+
+
+@compiled_part
+def _add_patches(
+    loop: _Loop, matrix: Any, source: int, first: int, count: int, out: int, tables: int
+) -> None:
+    pitch, size = loop.pitch, loop.itemsize
     runs, segments = tables + ROW_TABLES * pitch, tables + (ROW_TABLES + 3) * pitch
     list_rows(matrix, out, first, count, tables, pitch)
     addresses, channels = table_at(tables), matrix.run // matrix.span
@@ -175,7 +219,7 @@ def _add_patches(
     )
     # Adjacent patches overlap, which would stall store forwarding, so they are visited apart.
     apart = min(matrix.span, count)
-    for tap in range(list_segments(matrix, 0, scatter.columns, size, segments)):
+    for tap in range(list_segments(matrix, 0, loop.columns, size, segments)):
         segment, found = table_at(segments + tap * SEGMENT_BYTES), 0
         for start in range(apart):
             for row in range(start, count, apart):
@@ -186,7 +230,7 @@ def _add_patches(
                     if not (0 <= z < matrix.z.limit and 0 <= y < matrix.y.limit and low < end):
                         continue
                 run, skipped = table_at(runs + found * 3 * WORD), low * channels * size
-                run[0] = source + (row * scatter.columns + tap * matrix.run) * size + skipped
+                run[0] = source + (row * loop.columns + tap * matrix.run) * size + skipped
                 run[1], run[2] = addresses[row] + segment[0] + skipped, (end - low) * channels
                 found += 1
-        call(scatter.add_runs, (runs, found))
+        call(loop.add_runs, (runs, found))

@@ -71,7 +71,7 @@ def run_items(
     at: Scratch,
     products: Any,
     items: Any,
-    counter: Any,
+    counter: int,
     a: int,
     b: int,
     bias: int,

@@ -32,8 +32,8 @@ from rudatune.kernels.cpu.host import (
     odd_lines,
 )
 from rudatune.kernels.cpu.parallel.launch import Launch, PartialSums
-from rudatune.kernels.cpu.parallel.partition import Dimension, Span, split_work
-from rudatune.kernels.cpu.parallel.threads import lay_out, useful_threads
+from rudatune.kernels.cpu.parallel.partition import Dimension, Span, split_work, useful_threads
+from rudatune.kernels.cpu.parallel.scratch import lay_out
 
 ROWS_PER_ITEM = 1536  # enough to pay for packing b, and few enough to stay in the last cache
 FEW_ROWS = 256
@@ -111,7 +111,7 @@ def plan_products(
     work = sum(
         each.out.rows * ceil_div(each.out.run, tile.lanes) * (each.depth + 8) for each in products
     )
-    threads, out = useful_threads(host.threads, groups * work), products[0].out
+    threads, out = useful_threads(host, groups * work), products[0].out
     row_bytes = out.run * tile.itemsize
     out_bytes = groups * out.rows * row_bytes
     max_parts = PartialSums.max_parts(out_bytes) if splits_depth else 1

@@ -8,9 +8,11 @@ from typing import Any
 import attrs
 import numpy as np
 
-from rudatune.kernels.cpu.codegen.compiler import compiled_loop
+from rudatune.kernels.cpu.codegen.compiler import compiled_function, compiled_loop
+from rudatune.kernels.cpu.codegen.intrinsics import packed_words
 from rudatune.kernels.cpu.host import Host, Kernel
-from rudatune.kernels.cpu.parallel.threads import run_in_parallel, scratch_address
+from rudatune.kernels.cpu.parallel import threads as pool
+from rudatune.kernels.cpu.parallel.scratch import scratch_buffer, step_between_threads
 from rudatune.kernels.cpu.views import float_type
 from rudatune.raw_memory import view_at
 
@@ -20,7 +22,8 @@ PARTIAL_SUMS_BYTES = 16 << 20
 class Launch:
     """Calls `loop(*fixed, items, counter, a, b, bias, out, scratch)` on each thread.
 
-    `keep_alive` holds the arrays whose addresses are in `fixed`.
+    `fixed` holds named tuples of whole numbers, and arrays. `counter` is the address of the
+    number of the next item. `keep_alive` holds the arrays whose addresses are in `fixed`.
     """
 
     def __init__(
@@ -34,21 +37,31 @@ class Launch:
         *,
         keep_alive: object = None,
     ) -> None:
-        self._fixed, self._keep_alive = (*fixed, items), keep_alive
-        self._scratch_bytes, self._threads = scratch_bytes, min(threads, len(items))
-        example = (*self._fixed, np.zeros(1, np.int64), 0, 0, 0, 0, 0)
-        self._loop = compiled_loop(loop, example, host.folder)
+        fixed, threads = (*fixed, items), min(threads, len(items))
+        parameters = packed_words(fixed)
+        self.loop, self.parameters = compiled_loop(loop, fixed, host.folder), parameters.ctypes.data
+        self.scratch_bytes = threads * (step := step_between_threads(scratch_bytes))
+        words = np.zeros(8, np.int64)
+        words[[pool.LOOP, pool.PARAMETERS]] = self.loop, self.parameters
+        words[[pool.THREADS, pool.SCRATCH_STEP]] = threads, step
+        self._workers, self._folder = 0, host.folder
+        if threads > 1 and host.openmp:
+            words[[pool.PARALLEL, pool.THREAD_NUMBER]] = host.openmp
+            words[pool.OPENMP_ENTRY] = compiled_function(pool.openmp_entry, host.folder).address
+        elif threads > 1:
+            words[pool.POOL], self._workers = pool.POOL_ADDRESS, threads - 1
+            pool.worker_entry(host.folder)  # compiles now, not in the first call
+        self._description, self._keep_alive = (
+            words.ctypes.data,
+            (words, parameters, fixed, keep_alive),
+        )
+        self._run = compiled_function(pool.run_job, host.folder).call
 
     def __call__(self, a: int, b: int, bias: int, out: int) -> None:
-        counter, size, threads = np.zeros(1, np.int64), self._scratch_bytes, self._threads
-        if threads == 1:
-            self._loop(*self._fixed, counter, a, b, bias, out, scratch_address(size, 1))
-            return
-
-        def work() -> None:
-            self._loop(*self._fixed, counter, a, b, bias, out, scratch_address(size, threads))
-
-        run_in_parallel(work, threads)
+        if self._workers and self._workers > pool.pool_size.value:
+            pool.grow_pool(self._workers, self._folder)
+        scratch = scratch_buffer(self.scratch_bytes)
+        self._run(self._description, scratch.address, a, b, bias, out)
 
 
 @attrs.frozen

@@ -6,10 +6,13 @@ import itertools
 import math
 from typing import NamedTuple
 
-from rudatune.kernels.cpu.host import ceil_div
+from rudatune.kernels.cpu.host import Host, ceil_div
 
 ITEMS_PER_THREAD = 8  # enough that a slow thread delays the others only briefly
 SMALL_LOSS = 0.02
+MAX_THREADS = 256
+WORK_PER_THREAD = 400_000  # vector multiply-adds that take as long as waking a thread
+OPENMP_ADVANTAGE = 10  # its threads spin between calls, and so start this much sooner
 
 Span = tuple[int, int]  # the first, and how many
 
@@ -22,6 +25,11 @@ class Dimension(NamedTuple):
     cost: float
     parts: int = 1  # at the least
     max_parts: float = math.inf
+
+
+def useful_threads(host: Host, vector_operations: int) -> int:
+    worth = vector_operations * (OPENMP_ADVANTAGE if host.openmp else 1) // WORK_PER_THREAD
+    return max(1, min(host.threads, MAX_THREADS, worth))
 
 
 def split_work(threads: int, *dimensions: Dimension) -> list[list[Span]]:

@@ -18,8 +18,8 @@ from rudatune.kernels.cpu.gemm.packing import CopyRows, TransposeRows
 from rudatune.kernels.cpu.gemm.register_tile import UNROLL, ProductTile
 from rudatune.kernels.cpu.host import Host, Kernel, ceil_div, even_block, odd_lines, register_tiles
 from rudatune.kernels.cpu.parallel.launch import Launch, PartialSums
-from rudatune.kernels.cpu.parallel.partition import Dimension, split_work
-from rudatune.kernels.cpu.parallel.threads import lay_out, useful_threads
+from rudatune.kernels.cpu.parallel.partition import Dimension, split_work, useful_threads
+from rudatune.kernels.cpu.parallel.scratch import lay_out
 from rudatune.kernels.cpu.winograd.loops import Loop, Scratch, Windows, convolve_items, wgrad_items
 from rudatune.kernels.cpu.winograd.matrices import (
     AxisMatrices,
@@ -104,7 +104,7 @@ class _Planner:
         self.filter_values = len(self.down.filter) * len(self.across.filter)
         self.taps = math.prod(task.problem.kernel)
         work = self.groups * self.tiles * self.products * self.depth * self.columns
-        self.threads = useful_threads(host.threads, work // self.tile.lanes)
+        self.threads = useful_threads(host, work // self.tile.lanes)
         self.thread_bytes = min(THREAD_BYTES, WORKSPACE_BYTES // self.threads)
 
     def convolution(self) -> Kernel:
