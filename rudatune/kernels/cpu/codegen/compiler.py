@@ -114,7 +114,8 @@ def compiled_loop(loop: Callable[..., None], fixed: tuple[Any, ...], folder: Pat
 
 
 def _numba_type(value: Any) -> Any:
-    return numba.typeof(value._make([0] * len(value)) if isinstance(value, tuple) else value)
+    example = value._make([0] * len(value)) if hasattr(value, "_make") else value
+    return numba.typeof(example)  # type: ignore[no-untyped-call]
 
 
 def _compile(function: Callable[..., None], folder: Path | None) -> Compiled:

@@ -118,7 +118,7 @@ def grow_pool(workers: int, folder: Path | None) -> None:
     with NO_FORK:
         while pool_size.value < workers:
             worker = POOL_ADDRESS + (pool_size.value + 1) * CACHE_LINE
-            functions = [ctypes.cast(each, _POINTER).value for each in (_acquire, _release)]
+            functions = [ctypes.cast(each, _POINTER).value or 0 for each in (_acquire, _release)]
             locks = _new_lock(), _new_lock()
             for lock in locks:
                 _acquire(lock, 1)

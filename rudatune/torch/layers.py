@@ -1,0 +1,87 @@
+"""Converting a model's convolution layers in place.
+
+A layer gets a method of its own, and keeps its class. So parametrizations, lazy layers and code
+that looks at a layer's type go on working.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+
+from rudatune.torch.functional import convolve, convolve_transposed
+
+Model = TypeVar("Model", bound=nn.Module)
+
+# By the method that is replaced.
+_KINDS = {
+    "_conv_forward": (nn.Conv1d, nn.Conv2d, nn.Conv3d),
+    "forward": (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
+}
+
+
+def convert(model: Model) -> Model:
+    """Make a model's convolution layers run through `rudatune.ops`, in place.
+
+    It converts `Conv1d` to `Conv3d` and `ConvTranspose1d` to `3d`, and their subclasses unless
+    those compute the convolution themselves. Parameters, hooks and the `state_dict` stay. The
+    kernels are fastest after `model.to(memory_format=torch.channels_last)`.
+
+    Args:
+        model: A module, which may itself be such a layer.
+
+    Returns:
+        The same module.
+
+    Raises:
+        TypeError: `model` is not a `torch.nn.Module`.
+
+    Example:
+        >>> import torch
+        >>> model = convert(nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU()))
+        >>> model(torch.ones(1, 3, 6, 6)).shape
+        torch.Size([1, 8, 4, 4])
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"convert takes a torch.nn.Module, not {type(model).__name__}")
+    for layer in model.modules():
+        for method, kinds in _KINDS.items():
+            own = getattr(type(layer), method, None)
+            if method not in vars(layer) and any(own is getattr(kind, method) for kind in kinds):
+                _install(layer, method)
+    return model
+
+
+def _install(layer: Any, method: str) -> None:
+    replacement = _forward_transposed if method == "forward" else _conv_forward
+    vars(layer)[method] = functools.partial(replacement, layer)
+    vars(layer)["_replicate_for_data_parallel"] = functools.partial(_replicate, layer, method)
+
+
+def _replicate(layer: Any, method: str) -> Any:
+    """`DataParallel` copies a layer's attributes, and each copy must use its own weights."""
+    replica = type(layer)._replicate_for_data_parallel(layer)
+    _install(replica, method)
+    return replica
+
+
+def _conv_forward(layer: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    padding = layer.padding
+    if layer.padding_mode != "zeros":
+        ends, padding = layer._reversed_padding_repeated_twice, 0
+        input = nn.functional.pad(input, ends, mode=layer.padding_mode)
+    options = layer.stride, padding, layer.dilation, layer.groups
+    return convolve(len(layer.kernel_size), input, weight, bias, *options)
+
+
+def _forward_transposed(layer: Any, input: Tensor, output_size: list[int] | None = None) -> Tensor:
+    if layer.padding_mode != "zeros":
+        return type(layer).forward(layer, input, output_size)  # which raises
+    axes, stride, padding = len(layer.kernel_size), layer.stride, layer.padding
+    extra = layer._output_padding(
+        input, output_size, stride, padding, layer.kernel_size, axes, layer.dilation
+    )
+    options = stride, padding, tuple(extra), layer.groups, layer.dilation
+    return convolve_transposed(axes, input, layer.weight, layer.bias, *options)

@@ -1,0 +1,218 @@
+"""Converted layers and the tuned functions, against PyTorch's own."""
+
+import copy
+import io
+import runpy
+from pathlib import Path
+
+import pytest
+
+import rudatune
+from rudatune import ops
+
+torch = pytest.importorskip("torch")
+nn, F = torch.nn, torch.nn.functional
+
+from rudatune.torch import conv1d, conv2d, conv3d, convert, operators  # noqa: E402
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+LAYERS = {
+    "plain": (lambda: nn.Conv2d(4, 6, 3, 2, 1), (2, 4, 7, 6)),
+    "pointwise": (lambda: nn.Conv2d(4, 6, 1, bias=False), (2, 4, 1, 1)),
+    "one channel": (lambda: nn.Conv2d(1, 6, 3), (2, 1, 5, 5)),
+    "same, even kernel": (
+        lambda: nn.Conv2d(4, 6, (4, 3), padding="same", dilation=3),
+        (2, 4, 7, 6),
+    ),
+    "valid, groups": (lambda: nn.Conv2d(4, 6, 3, padding="valid", groups=2), (2, 4, 7, 6)),
+    "reflect": (lambda: nn.Conv2d(4, 6, 3, padding=(1, 2), padding_mode="reflect"), (2, 4, 7, 6)),
+    "circular": (lambda: nn.Conv1d(4, 6, 4, padding="same", padding_mode="circular"), (2, 4, 9)),
+    "unbatched": (lambda: nn.Conv2d(4, 6, 3), (4, 7, 6)),
+    "volume": (lambda: nn.Conv3d(4, 6, (3, 1, 2), (1, 2, 1), 1), (2, 4, 3, 5, 4)),
+    "transposed": (lambda: nn.ConvTranspose2d(4, 6, 3, 2, 1, (1, 0), groups=2), (2, 4, 5, 4)),
+    "transposed, unbatched": (lambda: nn.ConvTranspose1d(4, 6, 3, 3, dilation=2), (4, 5)),
+    "transposed volume": (lambda: nn.ConvTranspose3d(4, 2, 2, 2, bias=False), (1, 4, 2, 3, 2)),
+}
+
+
+@pytest.fixture(autouse=True)
+def passes(warm_kernels, monkeypatch):
+    """The passes that reach the operations. They run untuned, which is quicker."""
+    seen, check = [], operators.check_conv
+    monkeypatch.setattr(operators, "check_conv", lambda *a: (seen.append(a[0]), check(*a))[1])
+    torch.manual_seed(0)
+    with rudatune.configure(mode="off"):
+        yield seen
+
+
+def last(value, axes=2):
+    formats = {2: torch.channels_last, 3: torch.channels_last_3d}
+    return value.to(memory_format=formats[axes]) if axes in formats else value
+
+
+def output_and_gradients(model, x):
+    x = x.detach().requires_grad_()
+    y = model(x).relu_()
+    return y, *torch.autograd.grad(y.square().sum(), [x, *model.parameters()])
+
+
+def assert_same(got, want, tolerance=1e-4):
+    torch.testing.assert_close(got, want, rtol=tolerance, atol=tolerance)
+
+
+def small_model():
+    layers = nn.Conv2d(3, 8, 3, padding="same"), nn.ReLU(), nn.ConvTranspose2d(8, 4, 2, 2)
+    return last(nn.Sequential(*layers))
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_converted_layer_gives_the_same_values_gradients_and_format(name, channels_last, passes):
+    make, shape = LAYERS[name]
+    theirs, x = make(), torch.randn(shape)
+    if channels_last:
+        theirs = last(theirs, axes := len(theirs.kernel_size))
+        x = last(x, axes) if x.dim() == axes + 2 else x
+    ours = convert(copy.deepcopy(theirs))
+    got, want = output_and_gradients(ours, x), output_and_gradients(theirs, x)
+    assert sorted(passes) == ["dgrad", "forward", "wgrad"]
+    assert_same(got, want)
+    assert got[0].is_contiguous() == want[0].is_contiguous() or (channels_last and axes == 3)
+    with torch.inference_mode():
+        assert_same(ours(x), theirs(x))
+    assert len(passes) == 4
+
+
+def test_a_converted_model_keeps_its_state_hooks_and_types_and_can_be_copied(passes):
+    model, x, calls = small_model(), torch.randn(2, 3, 5, 5), []
+    nn.utils.parametrize.register_parametrization(model[0], "weight", nn.Tanh())
+    want, names, parameters = model(x), list(model.state_dict()), list(model.parameters())
+    with model[0].register_forward_hook(lambda *_: calls.append(1)):
+        assert convert(convert(model)) is model
+        assert_same(model(x), want)
+    assert (calls, list(model.state_dict()), type(model[2])) == ([1], names, nn.ConvTranspose2d)
+    assert all(a is b for a, b in zip(model.parameters(), parameters, strict=True))
+    nn.utils.parametrize.remove_parametrizations(model[0], "weight")
+    torch.save(model, file := io.BytesIO())
+    copies = copy.deepcopy(model), torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    nn.init.zeros_(model[2].weight)
+    for each in copies:
+        passes.clear()
+        assert_same(each(x), want)
+        assert passes == ["forward", "dgrad"]
+    assert model[2](torch.ones(8, 2, 2), output_size=(5, 4)).shape == (4, 5, 4)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_autocast_casts_as_for_the_original(dtype, passes):
+    theirs, x = small_model(), torch.randn(2, 3, 5, 5)
+    with torch.autocast("cpu", dtype):
+        got, want = (output_and_gradients(m, x) for m in (convert(copy.deepcopy(theirs)), theirs))
+    assert (got[0].dtype, got[1].dtype, len(passes)) == (dtype, torch.float32, 6)
+    for ours, original in zip(got, want, strict=True):
+        assert (ours - original).abs().max() <= 0.03 * original.abs().max()
+
+
+def test_second_derivatives_are_right():
+    shapes = (1, 2, 4, 3), (2, 1, 2, 2), (2,)
+    tensors = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
+    assert torch.autograd.gradgradcheck(lambda *t: conv2d(*t, [2, 1], 1, groups=2), tensors)
+
+
+def test_what_the_operators_cannot_run_goes_to_pytorch(passes):
+    x, weight = torch.randn(2, 3, 5, 5), torch.randn(4, 3, 3, 3)
+    dilated = nn.ConvTranspose2d(3, 4, 3, output_padding=1, dilation=2)
+    assert_same(convert(copy.deepcopy(dilated))(x), dilated(x))
+    for run in (
+        lambda conv: conv(x.to(torch.complex64), weight.to(torch.complex64)),
+        lambda conv: conv(x[:0], weight),
+        lambda conv: conv(x.to("meta"), weight.to("meta")),
+        lambda conv: torch.vmap(conv, (0, None))(x, weight),
+        lambda conv: torch.func.grad(lambda w: conv(x, w).sum())(weight),
+        lambda conv: torch.func.jvp(lambda w: conv(x, w), (weight,), (weight,)),
+    ):
+        assert_same(run(conv2d), run(F.conv2d))
+    assert not passes
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x, w: conv2d(x[:, :2], w),
+        lambda x, w: conv2d(x[:, :, :2], w),
+        lambda x, w: conv2d(x, w.double()),
+        lambda x, w: conv2d(x, w, x[0, 0, 0]),
+        lambda x, w: conv2d(x, w, stride=2, padding="same"),
+        lambda x, w: conv2d(x, w, padding=-1),
+        lambda x, w: conv1d(x, w),
+        lambda x, w: conv3d(x, w),
+    ],
+)
+def test_bad_arguments_get_the_error_that_pytorch_gives(call):
+    with pytest.raises(RuntimeError):
+        call(torch.randn(2, 3, 5, 5), torch.randn(4, 3, 3, 3))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_the_operators_pass_opcheck(channels_last):
+    shapes = (2, 4, 7, 6), (6, 2, 3, 3), (2, 6, 4, 5), (6,)
+    x, weight, y, bias = (torch.randn(shape, requires_grad=True) for shape in shapes)
+    geometry = [2, 1], [1, 1, 0, 1], [1, 1], 2, channels_last
+    torch.library.opcheck(torch.ops.rudatune.conv_forward, (x, weight, bias, *geometry))
+    torch.library.opcheck(torch.ops.rudatune.conv_dgrad, (y, weight, list(x.shape), *geometry))
+    torch.library.opcheck(torch.ops.rudatune.conv_wgrad, (x, y, list(weight.shape), *geometry))
+
+
+@pytest.mark.slow
+def test_one_whole_graph_serves_all_shapes_and_tunes_when_it_runs():
+    theirs, graphs = small_model(), []
+
+    def backend(graph, inputs):
+        graphs.append(graph.code)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    ours = convert(copy.deepcopy(theirs))
+    compiled = torch.compile(ours, fullgraph=True, dynamic=True, backend=backend)
+    before = ops.TUNER.stats.tunings
+    with rudatune.configure(mode="tune", workers=1):
+        for shape in (2, 3, 5, 6), (4, 3, 9, 7):
+            x = last(torch.randn(shape))
+            assert_same(output_and_gradients(compiled, x), output_and_gradients(theirs, x))
+    assert ops.TUNER.stats.tunings == before + 12
+    assert len(graphs) == 1
+    assert graphs[0].count("torch.ops.rudatune.") == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_model_holds_the_operators(strict, passes):
+    theirs, free = small_model(), torch.export.Dim.DYNAMIC
+    example, shapes = (last(torch.randn(2, 3, 5, 6)),), [{0: free, 2: free}]
+    ours = convert(copy.deepcopy(theirs))
+    program = torch.export.export(ours, example, dynamic_shapes=shapes, strict=strict)
+    assert not passes
+    x = last(torch.randn(3, 3, 8, 6))
+    assert_same(program.module()(x), theirs(x))
+    assert passes == ["forward", "dgrad"]
+
+
+def test_the_pretrained_example_matches_on_a_model_with_no_download(passes, capsys):
+    layers = nn.Conv2d(3, 16, 7, 2, 3), nn.BatchNorm2d(16), nn.ReLU(), nn.Conv2d(16, 16, 3, 2, 1)
+    model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(16, 10))
+    runpy.run_path(str(EXAMPLES / "pretrained.py"))["compare"](model, size=32)
+    assert passes == ["forward"] * 2
+    assert "The logits match" in capsys.readouterr().out
+
+
+def test_without_pytorch_the_import_names_the_extra(scripts):
+    source = """
+    import sys
+    sys.modules["torch"] = None
+    try:
+        import rudatune.torch
+    except ImportError as error:
+        print(error)
+    """
+    assert "rudatune[torch]" in scripts.run(source)
