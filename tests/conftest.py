@@ -25,6 +25,8 @@ ROOT = Path(__file__).parents[1]
 @pytest.fixture(scope="session")
 def compiled_kernels(tmp_path_factory):
     """One folder of compiled kernels for the whole run, and for all of its processes."""
+    if given := os.environ.get("RUDATUNE_TEST_KERNELS"):
+        return Path(given)
     root = tmp_path_factory.getbasetemp()
     folder = (root.parent if "PYTEST_XDIST_WORKER" in os.environ else root) / "kernels"
     folder.mkdir(exist_ok=True)
