@@ -134,20 +134,14 @@ def enable_peer(driver: Driver, peer: Pointer) -> None:
 @call("cuDevicePrimaryCtxRetain")
 def retain(driver: Driver, result: Pointer, ordinal: Int) -> None:
     context = driver.device(ordinal)
-    context.retained += 1
+    context.is_active = True
     put(result, context.handle)
-
-
-@call("cuDevicePrimaryCtxRelease")
-def release(driver: Driver, ordinal: Int) -> None:
-    context = driver.device(ordinal)
-    context.retained = max(0, context.retained - 1)
 
 
 @call("cuDevicePrimaryCtxGetState")
 def primary_state(driver: Driver, ordinal: Int, flags: Pointer, active: Pointer) -> None:
     put_int(flags, 0)
-    put_int(active, driver.device(ordinal).retained > 0)
+    put_int(active, driver.device(ordinal).is_active)
 
 
 @call("cuDevicePrimaryCtxReset")

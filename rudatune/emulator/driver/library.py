@@ -49,7 +49,10 @@ class _EntryPoints:
 
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
-        self._addresses: dict[tuple[str, int], int] = {}
+        # cuda-core 0.7 releases its contexts after Python has shut down, when a callback would
+        # crash. So that call is a C function that takes nothing and returns 0.
+        does_nothing = ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value or 0
+        self._addresses = {("cuDevicePrimaryCtxRelease", 0): does_nothing}
         self._renew_lock()
         os.register_at_fork(after_in_child=self._renew_lock)
 

@@ -58,7 +58,7 @@ class Context:
     def __init__(self, device: int) -> None:
         self.device = device
         self.handle = 0
-        self.retained = 0
+        self.is_active = False  # from its first retain on; a release changes nothing
         self.lost: Status | None = None  # after a fault, every call fails with this
         self.peers: set[int] = set()
         self.legacy_stream = Stream(self)
