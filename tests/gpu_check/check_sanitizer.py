@@ -1,4 +1,4 @@
-"""Every family on small problems, under NVIDIA's compute-sanitizer. Run as a program, it is that."""
+"""Every family on small problems, under compute-sanitizer, which runs this file as a program."""
 
 import contextlib
 import os

@@ -16,7 +16,7 @@ _LOG_TAIL = 4000
 
 
 def run_pytest(parts, options, environment, jobs, deadline):
-    """`parts` maps names to paths. Returns a result for each test, and the end of pytest's output."""
+    """`parts` maps names to paths. Returns a result for each test, and the end of the output."""
     with tempfile.TemporaryDirectory() as folder:
         events, log = Path(folder, "events.jsonl"), Path(folder, "log")
         events.touch()
