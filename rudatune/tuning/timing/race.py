@@ -23,6 +23,10 @@ COSTLY_SECONDS = 0.05  # a pause of the host is shorter, and a second sample wou
 LEAST_NOISE = 0.001
 SHORTEST_SECONDS = 1e-12
 OUTLIER_RATIO = 6.0  # a residual this many times the median is an outlier, not noise
+PAUSE = 0.35  # a log time this far above the candidate's usual ones is a pause, never noise
+PAUSE_SECONDS = (0.001, 0.02)  # the usual range of a scheduler's time slice
+ALL_PAUSED_CHANCE = 0.003  # below this, a candidate's slow runs are not put down to pauses
+OVERTIME_FACTOR = 3  # an undecided race may run this many times as many rounds
 FEW_RESIDUALS = 6  # with only this many, the noise may be twice its estimate
 
 
@@ -33,6 +37,7 @@ class Policy:
     confidence: float  # standard errors by which a candidate must trail to be dropped
     tie_confidence: float  # and by which it must lead to displace an earlier one
     least_gain: float  # smaller gains are not worth a sample
+    widest_tie: float  # a larger gap is never a tie, however noisy the samples
     min_rounds: int  # before a close candidate is dropped
     max_rounds: int
     refine_seconds: float  # once a third of the rounds are run, the race ends after this long
@@ -44,6 +49,7 @@ PRESETS = {
         confidence=1.2,
         tie_confidence=2.2,
         least_gain=0.02,
+        widest_tie=0.05,
         min_rounds=2,
         max_rounds=9,
         refine_seconds=0.25,
@@ -53,6 +59,7 @@ PRESETS = {
         confidence=1.8,
         tie_confidence=2.8,
         least_gain=0.004,
+        widest_tie=0.02,
         min_rounds=4,
         max_rounds=30,
         refine_seconds=2.0,
@@ -62,6 +69,7 @@ PRESETS = {
         confidence=3.0,
         tie_confidence=2.8,
         least_gain=0.002,
+        widest_tie=0.01,
         min_rounds=8,
         max_rounds=120,
         refine_seconds=15.0,
@@ -76,13 +84,18 @@ class _Entrant:
     samples: list[float]
     first_run: float  # may include a compile, so it is only an upper bound
 
+    @property
+    def fastest(self) -> float:
+        return _log(min(self.first_run, *self.samples))
+
 
 class Race:
     """Successive elimination: each round times every `live` candidate once, in the same order.
 
     A candidate is dropped once it trails the leader by more than the noise explains, so slow ones
     cost a sample or two. Among those that cannot be told apart the first registered wins, which
-    makes the decision repeatable.
+    makes the decision repeatable. That costs up to the width of a tie, so the width has a limit,
+    and a race whose noise is wider than the limit runs extra rounds before it decides.
     """
 
     def __init__(self, policy: Policy) -> None:
@@ -90,7 +103,7 @@ class Race:
         self._entrants: dict[str, _Entrant] = {}
         self._steps: list[float] = []  # from each sample to the same candidate's next
         self._residuals: list[float] = []  # differences of adjacent steps, which cancel drift
-        self._rounds = 1
+        self._rounds = self._last_round = 1
         self._leader: str | None = None
         self.live: list[str] = []
 
@@ -121,14 +134,28 @@ class Race:
         found.sort(key=lambda name: (self.best_seen(name), self._order(name)))
         dropped = set(found[self._policy.field_width // 2 :])
         limit = HOPELESS_RATIO * min(entrant.samples[0] for entrant in self._entrants.values())
-        dropped |= {name for name in self.live if _is_hopeless(self._entrants[name], limit)}
+        hopeless = {name for name in self.live if _is_hopeless(self._entrants[name], limit)}
+        # Two runs in a row may both be paused. With few candidates, that is all there is to see.
+        if len(self.live) - len(hopeless) < 2 and hopeless:
+            runner_up = min(hopeless, key=lambda name: (self.best_seen(name), self._order(name)))
+            if PAUSE_SECONDS[0] < self.best_seen(runner_up) < PAUSE_SECONDS[1]:
+                hopeless.remove(runner_up)
+        dropped |= hopeless
         self.live = [name for name in self.live if name not in dropped] or self.live
 
     def wants_round(self, seconds_spent: float) -> bool:
-        policy = self._policy
-        if len(self.live) < 2 or self._rounds >= policy.max_rounds:
+        """Whether to run another round, after `seconds_spent` on the rounds so far."""
+        policy, rounds = self._policy, self._rounds
+        if len(self.live) < 2:
             return False
-        return self._rounds < policy.max_rounds / 3 or seconds_spent < policy.refine_seconds
+        has_time = rounds < policy.max_rounds / 3 or seconds_spent < policy.refine_seconds
+        if has_time and rounds < policy.max_rounds:
+            self._last_round = OVERTIME_FACTOR * (rounds + 1)
+            return True
+        if rounds >= self._last_round:
+            return False
+        # Undecided: the noise could explain the leader's gain, but it is too large to give up.
+        return self._winner(math.inf) != self._winner(policy.widest_tie)
 
     def add_round(self, times: Mapping[str, float]) -> None:
         """One more sample of each live candidate."""
@@ -152,17 +179,34 @@ class Race:
         if self._rounds == 1 or len(self.live) < 2:
             winner = next((name for name in ranked if name in self.live), None)
         else:
-            standings = self._standings()
-            margin = max(self._policy.tie_confidence * standings.error, self._policy.least_gain)
-            winner = min(itertools.compress(self.live, standings.gaps <= margin), key=self._order)
+            winner = self._winner(self._policy.widest_tie)
         return sorted(ranked, key=lambda name: name != winner)
 
     def _order(self, name: str) -> Any:
         return self._entrants[name].order
 
+    def _winner(self, widest_tie: float) -> str:
+        """The first registered of those that are tied with the leader."""
+        policy, standings = self._policy, self._standings()
+        margin = min(max(policy.tie_confidence * standings.error, policy.least_gain), widest_tie)
+        return min(itertools.compress(self.live, standings.gaps <= margin), key=self._order)
+
     def _standings(self) -> _Standings:
         logs = np.array([[_log(t) for t in self._entrants[name].samples] for name in self.live])
         return _Standings(logs, np.array(self._steps), np.array(self._residuals))
+
+    def _may_be_paused(self, standings: _Standings) -> NDArray[np.bool_]:
+        """Which live candidates may trail only because the host paused during their few samples."""
+        entrants = self._entrants
+        rate = statistics.fmean(
+            _log(sample) > entrant.fastest + PAUSE
+            for entrant in entrants.values()
+            for sample in entrant.samples
+        )
+        is_host_busy = rate ** (self._rounds + 1) > ALL_PAUSED_CHANCE
+        fastest = np.array([entrants[name].fastest for name in self.live])
+        was_faster = fastest < fastest[standings.leader] - PAUSE / 2
+        return np.asarray(was_faster | (is_host_busy & (standings.gaps > PAUSE)))
 
     def _drop_losers(self) -> None:
         policy, standings = self._policy, self._standings()
@@ -188,32 +232,44 @@ class Race:
             earliest = min(kept, key=self._order, default=None)  # it wins a tie, so it stays
             stays &= (ranks < width) | np.array([name == earliest for name in self.live])
         stays |= standings.recently_beat_leader()
+        if self._rounds < 2 * policy.min_rounds:
+            stays |= self._may_be_paused(standings)
         stays[standings.leader] = True
         self.live = list(itertools.compress(self.live, stays))
 
 
 class _Standings:
-    """How far each live candidate trails the leader, corrected for clock drift."""
+    """How far each live candidate trails the leader, corrected for clock drift.
+
+    A score is the mean of a candidate's usual samples. Pauses only add time, and on a busy host
+    they hit most samples, so what is usual is found from the lower quartile, not from the median.
+    """
 
     def __init__(self, logs: Floats, steps: Floats, residuals: Floats) -> None:
         count, rounds = logs.shape
-        drift = float(np.median(steps))  # per round
+        drift = _median(steps[np.abs(steps) < PAUSE])  # per round
         # A residual combines four samples, so its mean size is 1.596 standard deviations of one.
-        noise = float(residuals[residuals <= OUTLIER_RATIO * np.median(residuals)].mean()) / 1.596
-        inflation = 1 + FEW_RESIDUALS / len(residuals)
+        residuals = residuals[residuals < 1.5 * PAUSE]
+        residuals = residuals[residuals <= OUTLIER_RATIO * _median(residuals)]
+        noise = float(residuals.mean()) / 1.596 if len(residuals) else PAUSE
+        inflation = 1 + FEW_RESIDUALS / max(len(residuals), 1)
         self.noise = max(noise, LEAST_NOISE) * inflation
-        self.error = self.noise * math.sqrt(2 / rounds)
-        self.safe_error = self.error * inflation  # a tie must not be broken by a few lucky samples
         self._logs = logs
 
         level = logs - drift * np.arange(count)[:, None] / count  # later in a round is later
-        level = level - np.median(level - np.median(level, axis=1, keepdims=True), axis=0)
-        middle = np.median(level, axis=1, keepdims=True)
-        usual = np.abs(level - middle) <= 3.5 * self.noise
-        scores = middle[:, 0] + ((level - middle) * usual).sum(1) / np.maximum(usual.sum(1), 1)
+        quartile = [(rounds - 1) // 4]
+        excess = level - np.sort(level)[:, quartile]
+        level -= np.sort(excess, axis=0)[(count - 1) // 2]  # what a whole round has in common
+        ordered = np.sort(level)
+        unpaused = (ordered <= ordered[:, quartile] + PAUSE).sum(1)
+        middle = ordered[np.arange(count), (unpaused - 1) // 2, None]
+        usual = np.abs(level - middle) <= min(3.5 * self.noise, PAUSE)
+        scores = (level * usual).sum(1) / usual.sum(1)
         self.leader = int(scores.argmin())
         self.gaps = scores - scores[self.leader]
         self.smallest_gaps = (level - level[self.leader]).min(axis=1)
+        self.error = self.noise * math.sqrt(2 / usual.sum(1).mean())
+        self.safe_error = self.error * inflation  # a tie must not be broken by a few lucky samples
 
     def recently_beat_leader(self) -> NDArray[np.bool_]:
         """Which candidates clearly beat the leader's sample taken between their own last two.
@@ -239,3 +295,7 @@ def _is_hopeless(entrant: _Entrant, limit: float) -> bool:
 
 def _log(seconds: float) -> float:
     return math.log(max(seconds, SHORTEST_SECONDS))
+
+
+def _median(values: Floats) -> float:
+    return statistics.median(values.tolist() or [0.0])

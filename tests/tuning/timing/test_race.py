@@ -1,5 +1,6 @@
 """The race is short and steady."""
 
+import functools
 import itertools
 import logging
 import math
@@ -16,11 +17,11 @@ def noisy(ms, generator, share=0.02):
     return lambda: ms * (1 + share * generator.standard_normal())
 
 
-def winners(runs, **ms):
+def winners(runs, timing=noisy, **ms):
     found = []
     for seed in range(runs):
         lab, generator = Lab(store="memory"), np.random.default_rng(seed)
-        tunables = lab.set_of(**{name: (noisy(t, generator), id) for name, t in ms.items()})
+        tunables = lab.set_of(**{name: (timing(t, generator), id) for name, t in ms.items()})
         found.append(lab.tune(tunables, None).winner)
     return found
 
@@ -55,6 +56,20 @@ def test_of_many_equals_under_noise_the_first_wins():
 
 def test_one_that_is_a_fifth_faster_always_wins():
     assert set(winners(100, a=1, b=0.8)) == {"b"}
+
+
+@pytest.mark.parametrize(("slow", "fast"), [(1.3, 0.7), (2.0, 1.0), (1.2, 1.0)])
+def test_pauses_in_many_samples_are_no_reason_for_a_tie(slow, fast):
+    def on_a_shared_core(ms, generator):
+        return lambda: ms * generator.uniform(0.95, 1.05) + 4 * (generator.random() < ms / 3.2)
+
+    assert winners(100, on_a_shared_core, slow=slow, fast=fast).count("slow") <= 4
+
+
+def test_heavy_noise_does_not_make_a_tie_of_a_tenth_and_equals_still_tie():
+    very_noisy = functools.partial(noisy, share=0.1)
+    assert winners(40, very_noisy, a=1.1, b=1).count("b") >= 38
+    assert winners(40, very_noisy, a=1, b=1).count("a") >= 37
 
 
 def test_a_tie_falls_by_registration_and_not_by_the_heuristic():
