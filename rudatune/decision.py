@@ -7,7 +7,7 @@ from typing import Any, Literal
 import attrs
 
 Status = Literal["ok", "unsupported", "failed", "wrong"]
-Source = Literal["tuned", "stored", "shipped", "pinned"]
+Source = Literal["tuned", "stored", "shipped", "pinned", "predicted"]
 
 
 @attrs.frozen
@@ -36,7 +36,8 @@ class Decision:
         winner: The name of the candidate that answers.
         trials: One for each candidate that was tried.
         finished: False if a budget cut the tuning short. `tune` then carries on.
-        source: `"tuned"` in this process, `"stored"`, `"shipped"` or `"pinned"`.
+        source: `"tuned"` in this process, `"stored"`, `"shipped"` or `"pinned"`. Or
+            `"predicted"` from other keys: then it has no trials, and is not finished.
     """
 
     key: Any
@@ -46,6 +47,8 @@ class Decision:
     source: Source
 
     def __str__(self) -> str:
+        if self.source == "predicted":
+            return printable(f"{self.key!r}: {self.winner} (predicted)")
         state = self.source if self.finished else f"{self.source}, unfinished"
         lines = [printable(f"{self.key!r}: {self.winner} ({state})")]
         rows = [("candidate", "status", "time", "why"), *explain(self.winner, self.trials)]

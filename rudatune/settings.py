@@ -5,26 +5,32 @@ from __future__ import annotations
 import math
 import numbers
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict, Unpack
 
 import attrs
 
-Mode = Literal["tune", "frozen", "strict", "off"]
+if TYPE_CHECKING:
+    from importlib.resources.abc import Traversable
+
+Mode = Literal["tune", "frozen", "strict", "off", "predict", "adaptive"]
 Preset = Literal["fast", "default", "thorough"]
+ShippedFile: TypeAlias = "str | os.PathLike[str] | Traversable"
 
 MAX_PARALLELISM = 4096
 _REDIS_SCHEMES = ("redis://", "rediss://")
 
 
-class SettingsArguments(TypedDict, total=False):
-    """The settings as keyword arguments."""
+class TunerSettings(TypedDict, total=False):
+    """All settings but `shipped`, which a tuner takes as an argument of its own."""
 
     mode: Mode
     preset: Preset
     budget: float | None
     max_trials: int | None
+    shortlist: int | None
+    overhead: float
     seed: int
     cold_cache: bool | None
     workers: int | None
@@ -35,6 +41,12 @@ class SettingsArguments(TypedDict, total=False):
     record: str | os.PathLike[str] | None
 
 
+class SettingsArguments(TunerSettings, total=False):
+    """The settings as keyword arguments."""
+
+    shipped: ShippedFile | Sequence[ShippedFile] | None
+
+
 @attrs.frozen(kw_only=True)
 class Settings:
     """The settings in force for one call. `None` leaves the choice to the device or the machine."""
@@ -43,6 +55,8 @@ class Settings:
     preset: Preset = "default"
     budget: float | None = None
     max_trials: int | None = 100
+    shortlist: int | None = None
+    overhead: float = 0.1
     seed: int = 0
     cold_cache: bool | None = None
     workers: int | None = None
@@ -51,6 +65,7 @@ class Settings:
     cache_dir: Path | None = None
     store: str | None = attrs.field(default=None, repr=False)  # a URL may hold a password
     record: Path | None = None
+    shipped: tuple[Traversable, ...] | None = None
 
     @property
     def cache_folder(self) -> Path:
@@ -102,6 +117,12 @@ def _seconds(value: Any) -> float:
     return float(value)
 
 
+def _share(value: Any) -> float:
+    if (share := _seconds(value)) == math.inf:
+        raise ValueError
+    return share
+
+
 def _flag(value: Any) -> bool:
     if isinstance(value, float) or value not in (False, True):
         raise ValueError
@@ -118,6 +139,15 @@ def _path(value: Any) -> Path:
     return Path(os.path.expanduser(value)).absolute()  # noqa: PTH111 - Path's raises with no home
 
 
+def shipped_files(given: Any) -> tuple[Traversable, ...]:
+    """One file or a list of them, each a path or a package resource. Raises `TypeError`."""
+    files = given if isinstance(given, list | tuple) else [given]
+    for file in files:
+        if not isinstance(file, str | os.PathLike) and not hasattr(file, "open"):
+            raise TypeError(f"shipped is a path or a package resource, not {type(file).__name__}")
+    return tuple(_path(file) if isinstance(file, str | os.PathLike) else file for file in files)
+
+
 def _store(value: Any) -> str:
     if not isinstance(value, str) or not (value == "memory" or value.startswith(_REDIS_SCHEMES)):
         raise ValueError
@@ -128,10 +158,12 @@ _COUNT = _Rule(
     f"a whole number from 1 to {MAX_PARALLELISM}", _whole(1, MAX_PARALLELISM), optional=True
 )
 _RULES = {
-    "mode": _one_of("tune", "frozen", "strict", "off"),
+    "mode": _one_of("tune", "frozen", "strict", "off", "predict", "adaptive"),
     "preset": _one_of("fast", "default", "thorough"),
     "budget": _Rule("a number of seconds, 0 or more", _seconds, optional=True),
     "max_trials": _Rule("a whole number, 1 or more", _whole(1), optional=True),
+    "shortlist": _Rule("a whole number, 1 or more", _whole(1), optional=True),
+    "overhead": _Rule("a share of the calls' time, 0 or more, such as 0.1", _share),
     "seed": _Rule("a whole number, 0 or more", _whole(0)),
     "cold_cache": _Rule("True or False", _flag, optional=True),
     "workers": _COUNT,
@@ -140,6 +172,7 @@ _RULES = {
     "cache_dir": _Rule("the path of a folder", _path, optional=True),
     "store": _Rule("'memory' or a redis:// URL", _store, optional=True),
     "record": _Rule("the path of a file", _path, optional=True),
+    "shipped": _Rule("an exported file, or a list of them", shipped_files, optional=True),
 }
 _VARIABLES = {name: f"RUDATUNE_{name.upper()}" for name in _RULES}
 _FLAG_WORDS = dict.fromkeys(["1", "true", "yes", "on"], True) | dict.fromkeys(
@@ -177,6 +210,8 @@ def _from_text(name: str, text: str) -> Any:
         return text
     if word == "none":
         return None
+    if name == "shipped":
+        return [path for path in text.split(os.pathsep) if path]
     if name == "store":
         return word if word == "memory" else text
     if name in ("cold_cache", "isolate") and word in _FLAG_WORDS:

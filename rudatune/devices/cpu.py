@@ -7,12 +7,13 @@ import importlib
 import platform
 import subprocess
 import sys
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from rudatune.devices.cpu_stopwatch import CpuStopwatch
-from rudatune.devices.device import Device, Stopwatch
+from rudatune.devices.device import CallTimer, Device, HostCallTimer, Stopwatch
 from rudatune.devices.toolchain import installed_versions
 from rudatune.settings import usable_cores
 
@@ -34,6 +35,12 @@ class CpuBackend:
 
     def is_capturing(self, stream: object, inputs: Sequence[Any]) -> bool:
         return False
+
+    def now(self) -> float:
+        return time.perf_counter()
+
+    def timer(self) -> CallTimer:
+        return HostCallTimer(time.perf_counter)
 
     def stopwatch(
         self, stream: object, inputs: Sequence[Any], cold_cache: bool | None

@@ -36,6 +36,28 @@ class Stopwatch(Protocol):
         return None
 
 
+class CallTimer(Protocol):
+    """Times the caller's own calls of one key, and never makes the caller wait for that."""
+
+    def run(
+        self, fn: Callable[..., Any], inputs: Sequence[Any], stream: object
+    ) -> tuple[Any, float | None]:
+        """The result, and the time of this call or a recent one. `None` if none is known yet."""
+
+
+class HostCallTimer:
+    """For a device whose work is done when a call returns."""
+
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self._clock = clock
+
+    def run(
+        self, fn: Callable[..., Any], inputs: Sequence[Any], stream: object
+    ) -> tuple[Any, float | None]:
+        started = self._clock()
+        return fn(*inputs), self._clock() - started
+
+
 class Backend(Protocol):
     """The part of a device that only the tuner sees."""
 
@@ -52,6 +74,11 @@ class Backend(Protocol):
 
     def is_capturing(self, stream: object, inputs: Sequence[Any]) -> bool:
         """Whether work on the caller's stream is being recorded into a graph, and not run."""
+
+    def now(self) -> float:
+        """Seconds on the clock that budgets read."""
+
+    def timer(self) -> CallTimer: ...
 
     def stopwatch(
         self, stream: object, inputs: Sequence[Any], cold_cache: bool | None

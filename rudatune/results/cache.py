@@ -75,12 +75,12 @@ class ResultCache:
         self._entries[record.address] = entry
         return entry
 
-    def records(self, tuner: str, version: str) -> Iterator[Record]:
-        """Those in the store, and those that it could not take."""
+    def records(self, tuner: str, version: str | None) -> Iterator[Record]:
+        """Those in the store, and those that it could not take. `None` is every version."""
         unsaved = {a: each.record for a, each in list(self._entries.items()) if not each.is_saved}
         yield from unsaved.values()
         for record in self.store.records(tuner):
-            if record.address.version == version and record.address not in unsaved:
+            if version in (None, record.address.version) and record.address not in unsaved:
                 yield record
 
     def addresses(self, tuner: str, version: str) -> set[Address]:

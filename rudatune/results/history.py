@@ -18,6 +18,7 @@ class Verdict(NamedTuple):
 
     trial: Trial
     cause: Cause | None = None
+    compile_seconds: float = 0.0  # if it took long to get ready
 
 
 class History:
@@ -72,6 +73,7 @@ class History:
         retry: Collection[str] = (),
         covered: Collection[str] = (),
         finished: bool = False,
+        shortlisted: bool | None = None,
     ) -> Record:
         """The record after new `verdicts`, whose race gave `ranking`.
 
@@ -85,6 +87,7 @@ class History:
             if tunable := request.spec.find(name):
                 sources[name] = request.sources.of(tunable)
         causes = {**old.causes, **{name: each.cause for name, each in verdicts.items()}}
+        compiles = {n: each.compile_seconds for n, each in verdicts.items() if each.compile_seconds}
         today = request.sources.members
         members = {name: digest for name, digest in old.members.items() if name not in today}
         return attrs.evolve(
@@ -93,6 +96,10 @@ class History:
             trials=tuple(merged.values()),
             reference=reference or old.reference,
             finished=finished,
+            shortlisted=old.shortlisted if shortlisted is None else shortlisted,
+            compile_seconds={
+                n: s for n, s in {**old.compile_seconds, **compiles}.items() if n in merged
+            },
             sources=sources,
             members=members | {name: today[name] for name in covered},
             causes={name: cause for name, cause in causes.items() if cause and name in merged},

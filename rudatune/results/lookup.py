@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+from importlib.resources.abc import Traversable
 
 import attrs
 
@@ -14,7 +15,6 @@ from rudatune.results.shipped import Shipped
 from rudatune.settings import Settings
 from rudatune.store.choose import open_store
 from rudatune.store.memory import MemoryStore
-from rudatune.store.record import Address
 
 
 class State(enum.Enum):
@@ -32,11 +32,11 @@ class Lookup:
 
 
 class Results:
-    """All that one tuner knows: a cache for each store that it has used, and its shipped file."""
+    """All that one tuner knows: a cache for each store that it has used, and shipped files."""
 
-    def __init__(self, shipped: Shipped | None) -> None:
-        self._shipped = shipped
-        self._shipped_entries: dict[Address, Entry] = {}
+    def __init__(self, own_files: tuple[Traversable, ...]) -> None:
+        self._own_files = own_files
+        self._shipped: dict[object, Shipped] = {}
         self._caches: dict[object, ResultCache] = {}
         self._off_cache = ResultCache(MemoryStore())  # what `tune` finds in the mode "off"
 
@@ -53,6 +53,12 @@ class Results:
     def all_caches(self, settings: Settings) -> list[ResultCache]:
         return [self.store_cache(settings), self._off_cache]
 
+    def shipped(self, settings: Settings) -> Shipped:
+        """The files that the setting names, then the tuner's own."""
+        if settings.shipped not in self._shipped:
+            self._shipped[settings.shipped] = Shipped((*(settings.shipped or ()), *self._own_files))
+        return self._shipped[settings.shipped]
+
     def look_up(self, request: Request, *, stale_ok: bool = False, reload: bool = True) -> Lookup:
         """Runs no candidate. With `stale_ok`, a stale result ends the search as a current one does.
 
@@ -67,7 +73,9 @@ class Results:
             return own
         if own.state is State.STALE and own.entry.record.toolchain == request.toolchain:  # type: ignore[union-attr]
             return own  # racing the edit against this winner is cheap, and beats a shipped result
-        return self._look_up_shipped(request) or own
+        is_off = request.settings.mode == "off"
+        shipped = None if is_off else self.shipped(request.settings).find(request)
+        return Lookup(State.FOUND, shipped) if shipped else own
 
     def pin(self, request: Request, name: str) -> Entry:
         if request.spec.find(name) is None:
@@ -84,15 +92,6 @@ class Results:
         ranking = (name, *(other for other in record.ranking if other in checked - {name}))
         pinned = attrs.evolve(record, ranking=ranking, pinned=True, finished=True)
         return cache.save(pinned, "pinned")
-
-    def _look_up_shipped(self, request: Request) -> Lookup | None:
-        if self._shipped is None or request.settings.mode == "off":
-            return None
-        for record in self._shipped.matches(request):
-            entry = self._shipped_entries.setdefault(record.address, Entry(record, "shipped"))
-            if entry.winner_in(request):
-                return Lookup(State.FOUND, entry)
-        return None
 
 
 def _classify(entry: Entry | None, request: Request) -> Lookup:

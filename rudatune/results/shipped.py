@@ -3,36 +3,48 @@
 from __future__ import annotations
 
 import functools
-import os
 from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from importlib.resources.abc import Traversable
-from pathlib import Path
 
 from rudatune.decision import printable
 from rudatune.log import log
+from rudatune.results.cache import Entry
 from rudatune.results.request import Request
 from rudatune.store.export import read_export
 from rudatune.store.record import Address, Record
 
-ShippedFile = str | os.PathLike[str] | Traversable
-
 
 class Shipped:
-    """An exported file of results. It is read when the first key is missed."""
+    """Exported files of results. They are read when the first key is missed."""
 
-    def __init__(self, source: ShippedFile) -> None:
-        if isinstance(source, str | os.PathLike):
-            source = Path(source).absolute()
-        elif not hasattr(source, "open"):
-            raise TypeError(f"shipped is a path or a package resource, not {type(source).__name__}")
-        self._source = source
+    def __init__(self, files: Sequence[Traversable]) -> None:
+        self._files = files
+        self._entries: dict[Address, Entry] = {}
 
-    def matches(self, request: Request) -> list[Record]:
+    def find(self, request: Request) -> Entry | None:
+        for record in self._matches(request.address._replace(hardware=""), request):
+            entry = self._entries.setdefault(record.address, Entry(record, "shipped"))
+            if entry.winner_in(request):
+                return entry
+        return None
+
+    def of_tuner(self, request: Request) -> Iterator[tuple[Record, bool]]:
+        """The tuner's records, each with whether it is the one that answers here for its key."""
+        own = request.address
+        for address, records in self._records.items():
+            if address.tuner == own.tuner:
+                best = self._matches(address, request)[:1]
+                yield from ((record, True) for record in best)
+                if not best:
+                    yield records[0], False
+
+    def _matches(self, address: Address, request: Request) -> list[Record]:
         """Those of the same model, then of the same architecture, the most alike first."""
         hardware, device = request.address.hardware, request.device
         found = [
             record
-            for record in self._records.get(request.address._replace(hardware=""), [])
+            for record in self._records.get(address, [])
             if record.address.hardware == hardware
             or (
                 record.arch == device.arch
@@ -51,11 +63,12 @@ class Shipped:
     @functools.cached_property
     def _records(self) -> dict[Address, list[Record]]:
         by_key = defaultdict(list)
-        try:
-            for record in read_export(self._source):
-                by_key[record.address._replace(hardware="")].append(record)
-        except (OSError, ValueError) as error:
-            log.warning("%s", printable(f"ignoring the shipped results {self._source}: {error}"))
+        for file in self._files:
+            try:
+                for record in read_export(file):
+                    by_key[record.address._replace(hardware="")].append(record)
+            except (OSError, ValueError) as error:
+                log.warning("%s", printable(f"ignoring the shipped results {file}: {error}"))
         return by_key
 
 

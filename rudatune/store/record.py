@@ -16,6 +16,7 @@ from rudatune.store.key_format import canonical_json
 
 FORMAT = 1
 MAX_DOCUMENT_BYTES = 256 << 20
+LONG_COMPILE_SECONDS = 0.05  # a shorter one is not recorded
 
 
 class Damaged(ValueError):
@@ -66,11 +67,13 @@ class Record:
     reference: str = ""
     finished: bool = True
     pinned: bool = False
+    shortlisted: bool = False  # only the candidates that other keys spoke for were raced
     # Digests. `sources`: of each candidate whose trial stands. `members`: of each candidate,
     # space and heuristic that the tuning took into account.
     sources: Mapping[str, str] = attrs.field(factory=dict)
     members: Mapping[str, str] = attrs.field(factory=dict)
     causes: Mapping[str, Cause] = attrs.field(factory=dict)  # by candidate
+    compile_seconds: Mapping[str, float] = attrs.field(factory=dict)  # of those that took long
 
     @property
     def winner(self) -> str | None:
@@ -98,10 +101,12 @@ def to_json(record: Record) -> dict[str, Any]:
         "reference": record.reference,
         "finished": record.finished,
         "pinned": record.pinned,
+        **({"shortlisted": True} if record.shortlisted else {}),
         "trials": [
             attrs.asdict(trial)
             | {"source": record.sources.get(trial.name)}
             | ({"cause": cause.value} if (cause := record.causes.get(trial.name)) else {})
+            | ({"compile_seconds": s} if (s := record.compile_seconds.get(trial.name)) else {})
             for trial in record.trials
         ],
         "members": dict(sorted(record.members.items())),
@@ -133,6 +138,10 @@ def from_json(document: Any) -> Record:
         reference=field_of(document, "reference", str),
         finished=field_of(document, "finished", bool),
         pinned=field_of(document, "pinned", bool),
+        shortlisted=document.get("shortlisted") is True,
+        compile_seconds={
+            e["name"]: _seconds_of(e, "compile_seconds") for e in entries if "compile_seconds" in e
+        },
         sources={e["name"]: field_of(e, "source", str) for e in entries if e.get("source")},
         members=members,
         causes={entry["name"]: cause for entry in entries if (cause := _cause_of(entry))},
@@ -168,12 +177,15 @@ def _trial_from_json(entry: Any) -> Trial:
     status = field_of(entry, "status", str)
     if status not in get_args(Status):
         raise Damaged(f"{status!r} is no status of a trial")
-    seconds = None
-    if status == "ok":
-        seconds = entry.get("seconds")
-        if type(seconds) not in (int, float) or not 0 <= seconds < math.ldexp(1, 64):
-            raise Damaged("an 'ok' trial needs its 'seconds'")
+    seconds = _seconds_of(entry, "seconds") if status == "ok" else None
     return Trial(field_of(entry, "name", str), status, seconds, field_of(entry, "reason", str))
+
+
+def _seconds_of(trial: dict[str, Any], name: str) -> Any:
+    seconds: Any = trial.get(name)
+    if type(seconds) not in (int, float) or not 0 <= seconds < math.ldexp(1, 64):
+        raise Damaged(f"an 'ok' trial needs its {name!r}")
+    return seconds
 
 
 def _cause_of(trial: dict[str, Any]) -> Cause | None:

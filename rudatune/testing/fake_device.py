@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from rudatune.devices.device import Device, Stopwatch
+from rudatune.devices.device import CallTimer, Device, HostCallTimer, Stopwatch
 
 
 class FakeDevice(Device):
@@ -92,6 +92,12 @@ class _FakeBackend:
 
     def is_capturing(self, stream: object, inputs: Sequence[Any]) -> bool:
         return False
+
+    def now(self) -> float:
+        return self._clock.total
+
+    def timer(self) -> CallTimer:
+        return HostCallTimer(self._clock.now)
 
     def stopwatch(
         self, stream: object, inputs: Sequence[Any], cold_cache: bool | None

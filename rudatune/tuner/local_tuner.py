@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import FunctionType
 from typing import Any, TypeVar, TypeVarTuple, Unpack
@@ -18,8 +18,14 @@ from rudatune.devices.arrays import stream_handle
 from rudatune.errors import TuningError, Unsupported
 from rudatune.results.lookup import Results
 from rudatune.results.request import Request
-from rudatune.results.shipped import Shipped, ShippedFile
-from rudatune.settings import SettingsArguments, resolve, validate
+from rudatune.settings import (
+    SettingsArguments,
+    ShippedFile,
+    TunerSettings,
+    resolve,
+    shipped_files,
+    validate,
+)
 from rudatune.store.export import write_export
 from rudatune.store.key_format import encode_key
 from rudatune.store.record import Address
@@ -62,8 +68,8 @@ class LocalTuner:
     Args:
         name: Names its results in the store. Use your package's name as a prefix.
         version: Change it to have everything tuned afresh.
-        shipped: An exported file, as a path or a package resource. It is read when the store has
-            no result.
+        shipped: An exported file or several, as paths or package resources. They are read when
+            the store has no result, after those of the setting `shipped`.
         **settings: Defaults for this tuner. The environment, `configure` and a call's own
             settings all take precedence.
 
@@ -89,15 +95,15 @@ class LocalTuner:
         name: str,
         version: str = "",
         *,
-        shipped: ShippedFile | None = None,
-        **settings: Unpack[SettingsArguments],
+        shipped: ShippedFile | Sequence[ShippedFile] | None = None,
+        **settings: Unpack[TunerSettings],
     ) -> None:
         check_name(name, "a tuner's name")
         if not isinstance(version, str):
             raise TypeError(f"a tuner's version must be a string, not {type(version).__name__}")
         self._name, self._version, self._shipped = name, version, shipped
         self._settings = validate(settings)
-        self._results = Results(None if shipped is None else Shipped(shipped))
+        self._results = Results(() if shipped is None else shipped_files(shipped))
         self._misses = MissPath(self._results)
         self._builds = Builds()
         self._plain_builds: dict[tuple[object, object], Any] = {}
@@ -254,7 +260,7 @@ class LocalTuner:
         """
         request = self._request(device, tunables, inputs)
         entry = self._misses.find(request, as_a_call=True)
-        return entry.decision(request) if entry else None
+        return entry.decision(request) if entry else self._misses.predict(request)
 
     def pin(
         self,
@@ -317,6 +323,7 @@ class LocalTuner:
             for address in cache.addresses(self._name, self._version):
                 if hardware in (None, address.hardware) and key_text in (None, address.key):
                     cache.remove(address)
+        self._misses.predictors.clear()
         if key is _EVERY:
             self._routes.drop_all()
         else:
@@ -370,14 +377,27 @@ class LocalTuner:
         inputs: tuple[Any, ...],
         stream: object,
     ) -> Route:
+        if timed_routes := self._routes.timed:
+            try:
+                timed = timed_routes.get(place := (tunables._token, device, key))
+            except TypeError:  # `_request` says what is wrong with it
+                timed = None
+            if timed and not timed.needs_review():
+                return timed.route(stream)
+            if timed:
+                timed_routes.pop(place, None)
         generation = self._routes.generation  # before the settings are read
         request = self._request(device, tunables, inputs, stream, key=key)
         if (choose_route := interceptor.get()) is not None:
             return choose_route(request)
         answer = self._misses.answer(request)
+        if answer.timed:
+            if isinstance(device, Device | str):
+                self._routes.add_timed(request, device, answer.timed, generation)
+            return answer.timed.route(stream)
         route = route_through(tunables, answer.names)
         if answer.is_lasting and isinstance(device, Device | str):
-            self._routes.add(request, device, route, generation)
+            self._routes.add(request, device, route, generation, is_guess=answer.is_guess)
         return route
 
     def _run_runners_up(

@@ -7,9 +7,11 @@ from __future__ import annotations
 
 import enum
 
+from rudatune.decision import printable
 from rudatune.errors import NotTuned
 from rudatune.log import WarnOnce
 from rudatune.results.lookup import Lookup, Results, State
+from rudatune.results.prediction.predictor import RECORDS_PER_READ, Predictors
 from rudatune.results.request import Request
 from rudatune.tuner.key_watch import KeyWatch
 
@@ -23,6 +25,8 @@ class Action(enum.Enum):
     """What to do about a key that has no result to follow."""
 
     TUNE = enum.auto()
+    TUNE_IF_EARNED = enum.auto()
+    PREDICT = enum.auto()
     RUN_UNTUNED = enum.auto()
 
 
@@ -31,8 +35,8 @@ class Mode:
 
     follows_stale = False
 
-    def __init__(self, results: Results, key_watch: KeyWatch) -> None:
-        self._results, self._key_watch = results, key_watch
+    def __init__(self, results: Results, predictors: Predictors, key_watch: KeyWatch) -> None:
+        self._results, self._predictors, self._key_watch = results, predictors, key_watch
         self._warn = WarnOnce()
 
     def look_up(self, request: Request) -> Lookup:
@@ -44,6 +48,27 @@ class Mode:
     def without_result(self, request: Request) -> Action:
         self._key_watch.note_miss(request)
         return Action.TUNE
+
+
+class Adaptive(Mode):
+    """A stale or unfinished result is only a guess here, to be improved when calls pay for it."""
+
+    follows_stale = True
+
+    def follows(self, found: Lookup) -> bool:
+        entry = found.entry
+        is_final = entry is not None and (entry.record.finished or entry.source == "shipped")
+        return found.state is State.FOUND and is_final
+
+    def without_result(self, request: Request) -> Action:
+        return Action.TUNE_IF_EARNED
+
+
+class Predict(Mode):
+    follows_stale = True
+
+    def without_result(self, request: Request) -> Action:
+        return Action.PREDICT
 
 
 class Frozen(Mode):
@@ -67,7 +92,14 @@ class Strict(Mode):
     follows_stale = True
 
     def without_result(self, request: Request) -> Action:
-        raise NotTuned(f"{request} is not tuned, and the mode is 'strict'. {_HOW_TO_TUNE}")
+        predictor, hint = self._predictors.get(request, limit=RECORDS_PER_READ), ""
+        if place := predictor.elsewhere(request):
+            hint = f"The same key is tuned {place}. "
+        elif forecast := predictor.forecast(request):
+            hint = f"The nearest tuned keys, with their winners: {'; '.join(forecast.nearest(3))}. "
+        raise NotTuned(
+            f"{request} is not tuned, and the mode is 'strict'. {printable(hint)}{_HOW_TO_TUNE}"
+        )
 
 
 class Off(Mode):
@@ -78,4 +110,11 @@ class Off(Mode):
         return Action.RUN_UNTUNED
 
 
-MODES = {"tune": Mode, "frozen": Frozen, "strict": Strict, "off": Off}
+MODES = {
+    "tune": Mode,
+    "adaptive": Adaptive,
+    "predict": Predict,
+    "frozen": Frozen,
+    "strict": Strict,
+    "off": Off,
+}

@@ -14,6 +14,8 @@ from rudatune.errors import Unsupported
 from rudatune.results.request import Request
 from rudatune.tunable import function_of
 from rudatune.tunable_set import AnySet
+from rudatune.tuner.account import MAX_KEYS
+from rudatune.tuner.adaptive import TimedRoute
 from rudatune.tuning.select.catalog import untuned_choices
 
 Route = tuple[Callable[..., Any], tuple[str, ...]]  # the winner, and all names in order
@@ -28,11 +30,21 @@ class Routes:
 
     def __init__(self) -> None:
         self.table: dict[object, dict[Any, dict[Any, Route]]] = {}
+        self.timed: dict[tuple[object, Any, Any], TimedRoute] = {}  # by token, device and key
         self.generation = 0
+        self._guesses: list[tuple[dict[Any, Route], Any]] = []  # where each is in the table
         self._sets: dict[object, weakref.ref[AnySet]] = {}
         _all_routes[id(self)] = self
 
-    def add(self, request: Request, device: Device | str, route: Route, generation: int) -> None:
+    def add(
+        self,
+        request: Request,
+        device: Device | str,
+        route: Route,
+        generation: int,
+        *,
+        is_guess: bool = False,
+    ) -> None:
         """`device` is as the caller spells it, since that is what a hit looks for."""
         if _interceptions:
             return
@@ -43,12 +55,29 @@ class Routes:
             )
         by_key = table.setdefault(token, {}).setdefault(device, {})
         by_key[request.key] = route
+        if is_guess:
+            self._guesses.append((by_key, request.key))
         if generation != self.generation:
             by_key.pop(request.key, None)
 
+    def add_timed(
+        self, request: Request, device: Device | str, route: TimedRoute, generation: int
+    ) -> None:
+        """For a key that `adaptive` has yet to tune. Its calls are no hits, since each is timed."""
+        if _interceptions:
+            return
+        if len(self.timed) >= MAX_KEYS:
+            self.timed.clear()
+        self.timed[place := (request.tunables._token, device, request.key)] = route
+        if generation != self.generation:
+            self.timed.pop(place, None)
+
     def drop(self, key: object, device: Device | None, set_name: str | None = None) -> None:
-        """Drop one key's routes: on devices of one model or on all, in sets of one name or all."""
-        self.generation += 1
+        """Drop one key's routes: on devices of one model or on all, in sets of one name or all.
+
+        Guesses go too, since they may rest on this key's result.
+        """
+        self._drop_guesses()
         model = device and device._backend.hardware(1)
         for token, reference in self._sets.copy().items():
             if (tunables := reference()) is not None and set_name in (None, tunables.name):
@@ -57,8 +86,15 @@ class Routes:
                         by_key.pop(key, None)
 
     def drop_all(self) -> None:
-        self.generation += 1
+        self._drop_guesses()
         self.table.clear()
+
+    def _drop_guesses(self) -> None:
+        self.generation += 1
+        self.timed.clear()
+        guesses, self._guesses = self._guesses, []
+        for by_key, key in guesses:
+            by_key.pop(key, None)
 
 
 def route_through(tunables: AnySet, names: tuple[str, ...]) -> Route:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 
 from rudatune.decision import Trial
@@ -9,7 +10,7 @@ from rudatune.devices.device import Stopwatch
 from rudatune.errors import TuningError
 from rudatune.results.history import History, Verdict
 from rudatune.results.request import Request
-from rudatune.store.record import Cause, Record
+from rudatune.store.record import LONG_COMPILE_SECONDS, Cause, Record
 from rudatune.tunable import AnyTunable
 from rudatune.tuning.budget import Budget
 from rudatune.tuning.select.catalog import family_of, registration_order
@@ -121,7 +122,8 @@ class Tuning:
         if name not in trials.tried and not self._is_out_of_budget():
             trials.check(tunable)
         if name in trials.passed and name not in self._entered:
-            seconds = self._rounds.first(name, self._sample)
+            is_hopeless = trials.passed[name] > self._selection.hopeless_seconds.get(name, math.inf)
+            seconds = self._rounds.first(name, trials.passed.get if is_hopeless else self._sample)
             if name in trials.rejected:
                 return False
             if seconds is None:  # the budget is spent, and the first run is an upper bound
@@ -172,7 +174,9 @@ class Tuning:
             if name in self._entered:
                 note = FIRST_RUN_ONLY if name in self._unsampled else ""
                 seconds = float(f"{race.seconds(name):.6g}")
-                verdicts[name] = Verdict(Trial(name, "ok", seconds, note))
+                verdicts[name] = Verdict(
+                    Trial(name, "ok", seconds, note), None, self._compile_seconds(name)
+                )
             elif name in trials.rejected:
                 verdicts[name] = trials.rejected[name]
         # One that was short of memory stays uncovered, so the next process tries it again.
@@ -185,5 +189,12 @@ class Tuning:
             reference=trials.checker.reference,
             retry=(self._unsampled - {ranking[0]}) | transient,
             covered=request.sources.members.keys() - uncovered,
-            finished=not (self._is_cut_short or transient),
+            finished=not (self._is_cut_short or transient or self._selection.is_partial),
+            shortlisted=self._selection.is_shortlisted,
         )
+
+    def _compile_seconds(self, name: str) -> float:
+        """Its `prepare`, and its first run if that was far longer than the later ones."""
+        first_run, usual = self._trials.passed[name], self._race.seconds(name)
+        seconds = self._trials.preparer.seconds.get(name, 0) + first_run * (first_run > 4 * usual)
+        return float(f"{seconds:.2g}") if seconds >= LONG_COMPILE_SECONDS else 0.0

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,10 +10,11 @@ import attrs
 from cuda.bindings import driver
 
 from rudatune.devices.arrays import adapter_for, stream_handle
+from rudatune.devices.cuda.call_timer import CudaCallTimer
 from rudatune.devices.cuda.stopwatch import CudaStopwatch
 from rudatune.devices.cuda.versions import check_packages, toolchain
 from rudatune.devices.cuda_driver import checked, device_count, primary_context
-from rudatune.devices.device import Device, Stopwatch
+from rudatune.devices.device import CallTimer, Device, Stopwatch
 
 _PROPERTIES = {
     "multiprocessors": "MULTIPROCESSOR_COUNT",
@@ -46,6 +48,12 @@ class CudaBackend:
             return True
         return bool(checked(returned) != driver.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE)
 
+    def now(self) -> float:
+        return time.perf_counter()
+
+    def timer(self) -> CallTimer:
+        return CudaCallTimer(self._index, self._stream_unless_captured)
+
     @contextlib.contextmanager
     def stopwatch(
         self, stream: object, inputs: Sequence[Any], cold_cache: bool | None
@@ -54,6 +62,10 @@ class CudaBackend:
         flush_bytes = 0 if cold_cache is False else 2 * self._cache_bytes
         with contextlib.ExitStack() as cleanup:
             yield CudaStopwatch(self._index, self._stream(stream, inputs), flush_bytes, cleanup)
+
+    def _stream_unless_captured(self, stream: object, inputs: Sequence[Any]) -> int | None:
+        handle = self._stream(stream, inputs)
+        return None if self.is_capturing(handle, ()) else handle
 
     def _stream(self, stream: object, inputs: Sequence[Any]) -> int:
         """The stream that was given, else the current one of the first array on this device."""

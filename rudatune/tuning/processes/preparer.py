@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from rudatune.results.request import Request
 from rudatune.settings import usable_cores
@@ -29,6 +29,12 @@ class Preparer:
         self._expected: dict[str, Job] = {}
         self._unnamed = 0
         self._failures: dict[str, Disqualified | None] = {}
+        self.seconds: dict[str, float] = {}  # for each one prepared: its share of its batch
+
+    def skip(self, prepared: Mapping[str, float]) -> None:
+        """These were prepared for this key already, and took this long."""
+        self._failures |= dict.fromkeys(prepared)
+        self.seconds |= prepared
 
     def expect(self, tunables: Iterable[AnyTunable], unnamed: int) -> None:
         """These will be tried, in this order, and then `unnamed` more that are not chosen yet."""
@@ -52,7 +58,10 @@ class Preparer:
             names = itertools.islice(dict.fromkeys([tunable.name, *self._expected]), self._width)
             jobs = {name: self._expected[name] for name in names}
             upcoming = len(self._expected) - len(jobs) + self._unnamed
+            started = self._budget.elapsed
             self._workers.run(jobs, upcoming, self._runner.prepare, note)
+            done = jobs.keys() & self._failures.keys()
+            self.seconds |= dict.fromkeys(done, (self._budget.elapsed - started) / (len(done) or 1))
         return self._failures.get(tunable.name)
 
     def close(self) -> None:

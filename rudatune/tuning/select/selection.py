@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import sys
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator
 
 import numpy as np
 
@@ -21,6 +21,7 @@ GUESSES_FIRST = 10  # of a heuristic's, before a search takes over
 # not depend on the number of workers, so that a seed gives the same trials on every machine.
 WIDEST_BATCH = 8
 FEWEST_BATCHES = 12
+RESERVES = 2  # for each place on a shortlist, to take it if a candidate refuses or fails
 
 # A configuration is kept as its space and position, since there may be many. None is all of them.
 _Entry = AnyTunable | tuple[Family, int | None]
@@ -30,7 +31,8 @@ class Selection:
     """The candidates that `history` has no verdict on. The reference comes first, if it is one.
 
     Some are `listed`. If the spaces hold more than `max_trials`, a search chooses the rest.
-    `widen` asks for more of a space that an earlier tuning finished with.
+    `widen` asks for more of a space that an earlier tuning finished with. `keep_only`, `omit`,
+    `postpone` and `put_first` change the choice, before the tuning starts.
     """
 
     def __init__(self, request: Request, history: History, *, widen: bool = False) -> None:
@@ -55,12 +57,62 @@ class Selection:
         configurations = sum(family_of(spec, tunable) is not None for tunable in self.listed)
         self._searched = self._left = allowance - configurations if self.is_searched else 0
         self._search: SpaceSearch | None = None
+        self._reserves: Iterator[AnyTunable] = iter(())
+        self._last_resort: list[AnyTunable] = []  # tried only if nothing on a shortlist works
+        self.hopeless_seconds: dict[str, float] = {}  # a longer first run needs no sample after it
+        self.is_partial = False  # some were postponed
+        self.is_shortlisted = bool(history.record and history.record.shortlisted) and not widen
+        if self.is_shortlisted and history.is_finished:  # an edit is no reason to race the rest
+            self.listed = [each for each in self.listed if self._has_changed(each)]
 
     def __len__(self) -> int:
         return len(self.listed) + self._searched
 
+    def keep_only(self, names: Iterable[str], size: int) -> None:
+        """Try only the reference and the first `size` of `names`, with no search."""
+        history, reference = self._history, self._spec.reference.name
+        if history.is_finished:
+            return
+        size = max(0, size - sum(each.name != reference for each in history.passed))
+        untried = self._untried(names)
+        chosen = list(itertools.islice(untried, size))
+        kept = {reference, *(each.name for each in chosen)}
+        self._last_resort = [each for each in self.listed if each.name not in kept]
+        if self._last_resort or self.is_searched:
+            self.listed = [*(each for each in self.listed if each.name == reference), *chosen]
+            self._reserves = itertools.islice(untried, RESERVES * size)
+            self.is_shortlisted, self.is_searched = True, False
+            self._searched = self._left = 0
+
+    def omit(self, names: Collection[str]) -> None:
+        """The reference stays, since the others are checked against it."""
+        reference = self._spec.reference.name
+        self.listed = [t for t in self.listed if t.name == reference or t.name not in names]
+
+    def postpone(self, names: Collection[str]) -> None:
+        """Leave these to a later tuning, unless there is nothing else to try."""
+        every, reference = self.listed, self._spec.reference.name
+        self.omit(names)
+        if all(each.name == reference for each in self.listed):
+            self.listed = every
+        self.is_partial = len(self.listed) < len(every)
+
+    def put_first(self, names: Iterable[str]) -> None:
+        """Try these right after the reference. In a search they take the place of later trials."""
+        listed = {each.name: each for each in self.listed}
+        first = [each for each in self.listed[:1] if each.name == self._spec.reference.name]
+        for tunable in self._untried(names):
+            if tunable.name in listed:
+                first.append(tunable)
+            elif self._left and family_of(self._spec, tunable):
+                first.append(tunable)
+                self._searched = self._left = self._left - 1
+        self.listed = list(({each.name: each for each in first} | listed).values())
+
     def next_batch(self, times: Iterable[tuple[AnyTunable, float | None]]) -> list[AnyTunable]:
         """What to try after `listed`, given the last batch's times. `None` is a failure."""
+        if self.is_shortlisted and not self.is_searched:
+            return self._replacements(list(times))
         if not self._left:
             return []
         if self._search is None:
@@ -79,6 +131,28 @@ class Selection:
         """The reference, then those that may take its place, in the order of registration."""
         spec, others = self._spec, [*self._history.passed, *self.listed]
         return [spec.reference, *sorted(others, key=lambda each: registration_order(spec, each))]
+
+    def _untried(self, names: Iterable[str]) -> Iterator[AnyTunable]:
+        """Those of `names` that this key's tuning could try, and has not."""
+        plain = {entry.name for entry in self._order if not isinstance(entry, tuple)}
+        for tunable in filter(None, map(self._spec.find, names)):
+            is_offered = tunable.name in plain or self._is_pooled(tunable)
+            if is_offered and tunable.name not in self._history.trials:
+                yield tunable
+
+    def _has_changed(self, tunable: AnyTunable) -> bool:
+        history, member = self._history, family_of(self._spec, tunable) or tunable
+        return history.has_changed(member.name) or history.has_changed(HEURISTIC)
+
+    def _replacements(self, times: list[tuple[AnyTunable, float | None]]) -> list[AnyTunable]:
+        if self._history.passed or any(seconds is not None for _, seconds in times):
+            self._last_resort = []
+        reference = self._spec.reference.name
+        vacant = sum(seconds is None and each.name != reference for each, seconds in times)
+        batch = list(itertools.islice(self._reserves, vacant))
+        if not batch:
+            batch, self._last_resort = self._last_resort, []
+        return batch
 
     def _candidates(self, wanted: list[Family]) -> list[_Entry]:
         """Those worth trying, in order, with configurations only of the `wanted` spaces."""

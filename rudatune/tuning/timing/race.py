@@ -298,4 +298,4 @@ def _log(seconds: float) -> float:
 
 
 def _median(values: Floats) -> float:
-    return statistics.median(values.tolist() or [0.0])
+    return float(statistics.median(values.tolist() or [0.0]))

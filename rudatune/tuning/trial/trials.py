@@ -45,7 +45,7 @@ class Trials:
         self._timed_copies = timed_copies(request, copies)
         self._runner = Runner(stopwatch, monitor, request.spec)
         self._isolation = Isolation(request, inputs, monitor.heartbeat)
-        self._preparer = Preparer(request, self._runner, budget)
+        self.preparer = Preparer(request, self._runner, budget)
         self.checker = Checker(request, self._runner, copies)
         self.progress = Progress(request, budget)
         self.tried: dict[str, AnyTunable] = {}
@@ -54,11 +54,11 @@ class Trials:
 
     def expect(self, tunables: Iterable[AnyTunable], unnamed: int) -> None:
         """These will be checked, in this order, and then `unnamed` more that are not chosen yet."""
-        self._preparer.expect(tunables, unnamed)
+        self.preparer.expect(tunables, unnamed)
 
     def check(self, tunable: AnyTunable) -> bool:
         """Compile it, run it once and compare it with the reference. Returns whether it passed."""
-        unprepared = self._preparer.ensure(tunable, self.progress, len(self.tried))
+        unprepared = self.preparer.ensure(tunable, self.progress, len(self.tried))
         self.tried[tunable.name] = tunable
         if unprepared is not None:
             self._reject(tunable.name, unprepared)
@@ -85,7 +85,7 @@ class Trials:
         try:
             self._isolation.close()
         finally:
-            self._preparer.close()
+            self.preparer.close()
 
     def finish(self) -> None:
         self._runner.finish()

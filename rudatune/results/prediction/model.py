@@ -1,0 +1,235 @@
+"""How fast each candidate will be on a key, from its times on the nearest keys that were tuned.
+
+The model is a Gaussian process over the keys, solved anew for each question on a few neighbours.
+So there is nothing to fit, adding a key is cheap, and a question costs about the same however many
+keys are known. Products are `einsum`s and the one solve is tiny: BLAS must start no threads, since
+they would spin on into the caller's work.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rudatune.results.prediction.features import Features, features_of
+from rudatune.results.prediction.neighbours import Floats, Group, Row, Table
+
+NEIGHBOURS = 32
+REACH_OCTAVES = 2.0  # how far each number of a key may lie from a value that was seen
+NOISE = 0.1  # the share of a loss's variance that the key does not explain
+LEAST_LOSS = 0.01  # of a candidate that a tuning left out, so that it is not taken for the winner
+FALL_OFF = 4.0  # a neighbour's weight in an average is exp(-FALL_OFF * distance)
+LIKELY_REFUSAL = 0.8  # the weight of the neighbours on which a candidate refused
+MEAN_SHARE = 0.05  # of a candidate's own expected loss, in its worth to a shortlist
+HOPELESS_SLOWDOWN = 3.0
+
+
+class Model:
+    """The candidates' times on the tuned keys of one set. Keys are JSON, as in an address."""
+
+    def __init__(self) -> None:
+        self._names: list[str] = []
+        self._numbers: dict[str, int] = {}
+        self._groups: dict[str, Group] = {}
+
+    def add(
+        self,
+        key: str,
+        seconds: Mapping[str, float],
+        refused: Collection[str] = (),
+        *,
+        is_complete: bool = True,
+        label: str = "",
+    ) -> None:
+        """Learn one key's times, in place of any earlier ones.
+
+        `is_complete` says that its tuning left no candidate out. `label` names it for people.
+        """
+        features = features_of(key)
+        group = self._groups.get(features.structure) or Group()
+        if not seconds or not group.samples(key):
+            return
+        for name in (*seconds, *refused):
+            if name not in self._numbers:
+                self._numbers[name] = len(self._names)
+                self._names.append(name)
+        numbers = np.array([self._numbers[name] for name in (*seconds, *refused)], np.int32)
+        times = np.maximum([*seconds.values(), *[math.nan] * len(refused)], 1e-12)
+        slowdowns = (times / times[: len(seconds)].min()).astype(np.float32)
+        group.add(Row(key, label, features, numbers, slowdowns, is_complete))
+        self._groups[features.structure] = group
+
+    def forecast(self, key: str) -> Forecast | None:
+        """From the other keys alone. `None` if none of them has this key's structure."""
+        if not self._groups:
+            return None
+        features = features_of(key)
+        group = self._groups.get(features.structure)
+        if group is None or len(group.rows) <= (key in group.rows):
+            return None
+        return Forecast(group.table(), key, features, self._names)
+
+
+class _Losses(NamedTuple):
+    """The candidates that passed on a neighbour, and how they fared on each: `[keys, names]`."""
+
+    names: list[str]
+    values: Floats  # where one was not timed, its mean stands in
+    is_timed: NDArray[np.bool_]
+    refusal_chances: Floats  # [names]
+
+
+class Forecast:
+    """What a key's neighbours say about it. Each part is worked out when it is first asked for.
+
+    A candidate's loss on a key is about its slowdown less 1 near the best, and grows slowly far
+    from it, so that the hopeless candidates do not drive the fit.
+    """
+
+    def __init__(self, table: Table, key: str, features: Features, names: Sequence[str]) -> None:
+        self._table, self._features, self._all_names = table, features, names
+        self._own_row = [table.places[key]] if key in table.places else []
+        self._octaves = np.abs(table.sizes - np.array(features.sizes, np.float32)[:, None])
+        for place in self._own_row:
+            self._octaves[:, place] = np.inf
+
+    @functools.cached_property
+    def is_near(self) -> bool:
+        """Whether each of the key's kinds was seen, and each number is within reach of one seen."""
+        pairs = zip(self._features.kinds, self._table.kinds, strict=True)
+        is_within_reach = self._octaves.min(axis=1).max(initial=0) <= REACH_OCTAVES
+        return bool(is_within_reach) and all(kind in known for kind, known in pairs)
+
+    @property
+    def is_novel(self) -> bool:
+        """Whether to race every candidate. Shortlists alone would only confirm their guesses."""
+        if not self.is_near:
+            return True
+        nearest = self._distances[self._table.is_complete].min(initial=np.inf)
+        return bool(nearest > 1.01 * self._table.novel_distance)
+
+    @property
+    def complete_keys(self) -> int:
+        """On how many keys every candidate was raced."""
+        return int(np.count_nonzero(self._table.is_complete))
+
+    def nearest(self, count: int) -> list[str]:
+        """The labels of the nearest keys."""
+        return [self._table.rows[place].label for place in self._neighbours[:count].tolist()]
+
+    def ranking(self) -> list[str]:
+        """The candidates that passed on a neighbour, best first. Those likely to refuse go last."""
+        losses = self._losses
+        order = np.lexsort((self._expected, losses.refusal_chances > LIKELY_REFUSAL))
+        return [losses.names[column] for column in order.tolist()]
+
+    def covering_order(self, beside: str) -> Iterator[str]:
+        """The best guess, then each time the one that most improves on those before it.
+
+        So a shortlist, raced `beside` one other candidate, is not filled with near copies of one.
+        """
+        names, values, _, refusal_chances = self._losses
+        best = values[:, names.index(beside)] if beside in names else np.full(len(values), np.inf)
+        left = np.array([name != beside for name in names])
+        penalty = MEAN_SHARE * self._expected + (refusal_chances > LIKELY_REFUSAL)
+        scores = self._expected + penalty
+        while left.any():
+            column = int(np.where(left, scores, np.inf).argmin())
+            yield names[column]
+            left[column], best = False, np.minimum(best, values[:, column])
+            scores = penalty + self._average(np.minimum(values, best[:, None]))
+
+    @functools.cached_property
+    def slowdowns(self) -> dict[str, float]:
+        """Each candidate's typical time on the nearest keys, over the best there."""
+        typical = _slowdown(self._average(self._losses.values))
+        return dict(zip(self._losses.names, typical.tolist(), strict=True))
+
+    def gain(self, name: str) -> float | None:
+        """The share of this candidate's time that the winner saved on the nearest keys."""
+        names, values, is_timed, _ = self._losses
+        if name not in names:
+            return None
+        column = names.index(name)
+        weights = self._weights * is_timed[:, column]
+        return float((weights * (1 - 1 / _slowdown(values[:, column]))).sum() / weights.sum())
+
+    @functools.cached_property
+    def hopeless(self) -> frozenset[str]:
+        """The candidates that were far too slow on each of the nearest keys that timed them.
+
+        The farther those keys are, the slower a candidate must have been, unless it only gets
+        slower on the way from the other neighbours towards this key.
+        """
+        names, values, is_timed, _ = self._losses
+        nearest = is_timed & (is_timed.cumsum(axis=0) <= 3)
+        least = _slowdown(np.where(nearest, values, np.inf).min(axis=0))
+        closest = values[is_timed.argmax(axis=0), np.arange(len(names))]
+        is_worsening = closest > 1.3 * values.mean(axis=0)
+        octaves = self._octaves[:, self._neighbours[0]].max(initial=0)
+        is_hopeless = least > HOPELESS_SLOWDOWN * 2 ** min(float(octaves) / 2, 64)
+        is_hopeless |= is_worsening & (_slowdown(closest) > HOPELESS_SLOWDOWN) & (not self.is_near)
+        return frozenset(names[column] for column in np.flatnonzero(is_hopeless).tolist())
+
+    @functools.cached_property
+    def _distances(self) -> Floats:
+        table = self._table
+        distances = table.distances(table.points, table.point(self._features)[:, None])
+        for place in self._own_row:
+            distances[place] = np.inf
+        return distances
+
+    @functools.cached_property
+    def _neighbours(self) -> NDArray[np.intp]:
+        """The nearest first."""
+        count = min(NEIGHBOURS, len(self._distances) - len(self._own_row))
+        places = self._distances.argpartition(count - 1)[:count]
+        return places[self._distances[places].argsort()]
+
+    @functools.cached_property
+    def _weights(self) -> Floats:
+        distances = self._distances[self._neighbours]
+        weights = np.exp(FALL_OFF * (distances[0] - distances)) + np.float32(1e-9)
+        return np.asarray(weights / weights.sum())
+
+    def _average(self, values: NDArray[Any]) -> Floats:
+        return np.asarray(np.einsum("k,kc->c", self._weights, values))
+
+    @functools.cached_property
+    def _losses(self) -> _Losses:
+        rows = [self._table.rows[place] for place in self._neighbours.tolist()]
+        numbers = np.concatenate([row.candidates for row in rows])
+        slowdowns = np.concatenate([row.slowdowns for row in rows])
+        owners = np.repeat(np.arange(len(rows)), [len(row.candidates) for row in rows])
+        has_passed = np.zeros(len(self._all_names), bool)
+        has_passed[numbers[slowdowns >= 1]] = True
+        names = [self._all_names[number] for number in has_passed.nonzero()[0].tolist()]
+        columns = has_passed.cumsum() * has_passed  # those that only refused share column 0
+        grid = np.full((len(rows), len(names) + 1), np.inf, np.float32)
+        grid[owners, columns[numbers]] = 0.5 * np.log1p(2 * np.log(slowdowns))
+        grid = grid[:, 1:]
+        is_timed, has_refused = grid < np.inf, np.isnan(grid)
+        means = np.where(is_timed, grid, 0).sum(axis=0) / is_timed.sum(axis=0, dtype=np.float32)
+        values = np.where(is_timed, grid, np.maximum(means, LEAST_LOSS))
+        chances = self._average(has_refused) / self._average(has_refused | is_timed)
+        return _Losses(names, values, is_timed, chances)
+
+    @functools.cached_property
+    def _expected(self) -> Floats:
+        """Each candidate's loss on this key: the mean of the Gaussian process."""
+        table, values = self._table, self._losses.values
+        points = table.points[:, self._neighbours]
+        covariance = np.exp(-table.distances(points[:, :, None], points[:, None, :]))
+        covariance.flat[:: len(covariance) + 1] += NOISE
+        weights = np.linalg.solve(covariance, np.exp(-self._distances[self._neighbours]))
+        weights += (1 - weights.sum()) / len(weights)  # the rest goes to the neighbours' mean
+        return np.asarray(np.einsum("k,kc->c", weights, values))
+
+
+def _slowdown(losses: Floats) -> Floats:
+    return np.asarray(np.exp(np.expm1(2 * np.minimum(losses, 2)) / 2))

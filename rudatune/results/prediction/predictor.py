@@ -1,0 +1,198 @@
+"""From a set's stored and shipped records to predictions that are safe to run."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import threading
+from collections.abc import Iterator, Mapping
+
+from rudatune.results.lookup import Results
+from rudatune.results.prediction.model import Forecast, Model
+from rudatune.results.request import Request
+from rudatune.store.record import LONG_COMPILE_SECONDS, Record
+from rudatune.tunable import AnyTunable
+
+RECORDS_PER_READ = 2000  # for a caller that must not stall; a few tenths of a second
+
+_lock = threading.RLock()
+
+
+class Predictor:
+    """What one set's records on one hardware say about its other keys.
+
+    The store is read once. After that it learns only of the records that this process writes or
+    looks up. A trial of a candidate that has been edited since counts for nothing.
+    """
+
+    def __init__(self, unread: Iterator[tuple[Record, bool]], latest: dict[str, float]) -> None:
+        self._unread: Iterator[tuple[Record, bool]] | None = unread  # each, and if it is shipped
+        self._reader = os.getpid()
+        self._model = Model()
+        self._digests: dict[str, str | None] = {}  # of today's candidates; `None` if it is absent
+        self._elsewhere: dict[str, str] = {}
+        self._compiles: dict[str, float] = {}  # the longest in any record
+        self._latest_compiles = latest  # in this process
+        self._first_runs: dict[str, tuple[float, float]] = {}  # with the best time on that key
+        self._new: list[Record] = []
+        self.banned: set[str] = set()  # wrong or failed on some key
+        self.changes = 0  # rises whenever a prediction may have changed
+        self.bans = 0  # and whenever a candidate may have been banned
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether every record has been read. Until then, one may yet ban a candidate."""
+        return self._unread is None
+
+    @property
+    def was_interrupted(self) -> bool:
+        """Whether a fork came in the middle of reading, which this process cannot finish."""
+        return self._unread is not None and self._reader != os.getpid()
+
+    def note(self, record: Record) -> None:
+        """A record that is new in this process. The next `read` takes it in."""
+        self._new.append(record)
+        self.changes += 1
+        self.bans += any(trial.status in ("failed", "wrong") for trial in record.trials)
+
+    def read(self, request: Request, limit: int | None) -> None:
+        """Read up to `limit` more of the store's records, and after those the new ones."""
+        with _lock:
+            if self._unread is not None:
+                count = 0
+                for record, is_shipped in itertools.islice(self._unread, limit):
+                    self._learn(request, record, is_shipped=is_shipped)
+                    count += 1
+                if count == limit:
+                    return
+                self._unread, self.changes = None, self.changes + 1
+            while self._new:
+                self._learn(request, self._new.pop(0), is_shipped=False)
+
+    def _learn(self, request: Request, record: Record, *, is_shipped: bool) -> None:
+        address, own = record.address, request.address
+        if address.set_name != own.set_name:
+            return
+        if address.version != own.version:
+            self._elsewhere.setdefault(address.key, f"for version {address.version!r}")
+            return
+        if address.hardware != own.hardware and not is_shipped:
+            self._elsewhere[address.key] = f"on {address.hardware}"
+            return
+        seconds: dict[str, float] = {}
+        first_runs: dict[str, float] = {}  # of those whose tuning ended before their first sample
+        refused = []
+        for trial in record.trials:
+            name, digest = trial.name, record.sources.get(trial.name)
+            today = self._digest_of(request, name)
+            if today is None or (digest not in (None, today) and not is_shipped):
+                continue
+            if trial.status in ("failed", "wrong"):
+                self.banned.add(name)
+            elif trial.status == "unsupported":
+                refused.append(name)
+            elif trial.seconds is not None:
+                (first_runs if digest is None else seconds)[name] = trial.seconds
+        for name, first_run in first_runs.items():
+            self._first_runs[name] = first_run, min(seconds.values(), default=first_run)
+        covers_the_set = is_shipped or request.sources.members.items() <= record.members.items()
+        for name, compile_seconds in record.compile_seconds.items():
+            self._compiles[name] = max(compile_seconds, self._compiles.get(name, 0))
+        self._model.add(
+            address.key,
+            seconds,
+            refused,
+            is_complete=record.finished and covers_the_set and not record.shortlisted,
+            label=f"{record.key_text:.200} ({record.winner})",
+        )
+
+    def forecast(self, request: Request) -> Forecast | None:
+        with _lock:
+            return self._model.forecast(request.address.key)
+
+    def elsewhere(self, request: Request) -> str | None:
+        """Where this very key was tuned, if on other hardware or for another version."""
+        return self._elsewhere.get(request.address.key)
+
+    def compile_seconds(self, tunable: AnyTunable) -> float | None:
+        """How long it may take to get ready for another key. `None` if it has never been seen to.
+
+        One compile may serve every key or only its own, so the latest one is taken to repeat.
+        """
+        if tunable.name in self._latest_compiles:
+            return self._latest_compiles[tunable.name]
+        return self._compiles.get(tunable.name, None if tunable.prepare else 0.0)
+
+    def first_run_seconds(self, name: str, call_seconds: float) -> float | None:
+        """For one that ran but was never timed: its first run on a key with calls this long."""
+        if name not in self._first_runs:
+            return None
+        first_run, best = self._first_runs[name]
+        return first_run * min(1, call_seconds / max(best, 1e-12))
+
+    def needs_compile(self, tunable: AnyTunable) -> bool:
+        """Whether its first call for another key may well stall."""
+        if tunable.prepare and tunable.name not in self._latest_compiles:
+            return True
+        return (self.compile_seconds(tunable) or 0) >= LONG_COMPILE_SECONDS
+
+    def _digest_of(self, request: Request, name: str) -> str | None:
+        if name not in self._digests:
+            tunable = request.spec.find(name)
+            self._digests[name] = request.sources.of(tunable) if tunable else None
+        return self._digests[name]
+
+
+class Predictors:
+    """One tuner's predictors. Each is made when its set first needs a prediction."""
+
+    def __init__(self, results: Results) -> None:
+        self._results = results
+        self._by_set: dict[object, dict[object, Predictor]] = {}
+        self._compiles: dict[object, dict[str, float]] = {}
+
+    def get(self, request: Request, *, limit: int | None = None) -> Predictor:
+        """`limit` is the most records to read now, of a store that has not been read through."""
+        variants = self._by_set.setdefault(self._set_of(request), {})
+        variant = request.sources.digest, request.settings.shipped
+        predictor = variants.get(variant)
+        if predictor is None or predictor.was_interrupted:
+            predictor = Predictor(self._records(request), self._compiles_of(request))
+            variants[variant] = predictor
+        predictor.read(request, limit)
+        return predictor
+
+    def note_compiles(self, request: Request, seconds: Mapping[str, float]) -> None:
+        """How long these candidates just took to get ready for a key, in this process."""
+        self._compiles_of(request).update(seconds)
+
+    def note(self, request: Request, record: Record) -> None:
+        """A record that is new in this process."""
+        for predictor in list(self._by_set.get(self._set_of(request), {}).values()):
+            predictor.note(record)
+
+    def clear(self) -> None:
+        self._by_set.clear()
+
+    def _compiles_of(self, request: Request) -> dict[str, float]:
+        return self._compiles.setdefault((request.address.set_name, request.device.kind), {})
+
+    def _set_of(self, request: Request) -> object:
+        address = request.address
+        return self._results.cache(request.settings), address.set_name, address.hardware
+
+    def _records(self, request: Request) -> Iterator[tuple[Record, bool]]:
+        """The shipped ones first, so that a stored one for the same key replaces it."""
+        address, settings = request.address, request.settings
+        shipped = self._results.shipped(settings).of_tuner(request)
+        stored = self._results.cache(settings).records(address.tuner, None)
+        return itertools.chain(shipped, zip(stored, itertools.repeat(False), strict=False))
+
+
+def _forget_after_fork() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_after_fork)
