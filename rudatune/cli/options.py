@@ -11,6 +11,7 @@ from rudatune.offline.problems.spelling import dtype_named, operations_named
 from rudatune.offline.selection import select_jobs
 from rudatune.results import query
 from rudatune.settings import SettingsArguments, resolve, validate
+from rudatune.store.protocol import Unread
 from rudatune.store.record import Record
 
 
@@ -88,7 +89,7 @@ def add_problem_options(parser: argparse.ArgumentParser) -> None:
 
 def add_tuning_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("how to tune")
-    group.add_argument("--threads", type=positive, metavar="N", help="default: every core")
+    group.add_argument("--threads", type=positive, metavar="N", help="default: the usable cores")
     group.add_argument("--preset", choices=["fast", "default", "thorough"])
     group.add_argument("--budget", type=float, metavar="SECONDS", help="the most for one key")
     group.add_argument("--max-trials", type=positive, metavar="N", help="configurations per key")
@@ -121,9 +122,11 @@ def filter_of(args: argparse.Namespace) -> query.Filter:
     return query.Filter(args.tuner, args.tuner_version, args.set_name, args.hardware)
 
 
-def records_of(args: argparse.Namespace, files: Sequence[str] = ()) -> list[Record]:
+def records_of(
+    args: argparse.Namespace, files: Sequence[str] = (), unread: list[Unread] | None = None
+) -> list[Record]:
     """Those of `files`, or else of the store, that the options of `add_decision_options` select."""
-    return filter_of(args).apply(query.read_records(files, resolve(call=settings_of(args))))
+    return filter_of(args).apply(query.read_records(files, resolve(call=settings_of(args)), unread))
 
 
 def positive(text: str) -> int:

@@ -41,6 +41,9 @@ class _Parser(argparse.ArgumentParser):
 
 def main(argv: Sequence[str] | None = None) -> int:
     """0: done. 1: some of the work failed, or `diff` found a difference. 2: bad input."""
+    for name in "stdout", "stderr":
+        if getattr(sys, name) is None:  # closed, as by `>&-`
+            setattr(sys, name, open(os.devnull, "w"))  # noqa: PTH123, SIM115
     words = list(sys.argv[1:] if argv is None else argv)
     parser = _parser(words[0] if words else "")
     args = parser.parse_args(words)

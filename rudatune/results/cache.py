@@ -8,7 +8,7 @@ import attrs
 
 from rudatune.decision import Decision, Source
 from rudatune.results.request import Request
-from rudatune.store.protocol import Store
+from rudatune.store.protocol import Scope, Store, Unread
 from rudatune.store.record import Address, Record
 
 
@@ -71,21 +71,27 @@ class ResultCache:
         return entry
 
     def save(self, record: Record, source: Source, tuned_sets: Collection[str] = ()) -> Entry:
+        """Returns the key's entry, which is another's if it was pinned during the tuning."""
+        if source == "tuned" and (latest := self.store.load(record.address)) and latest.pinned:
+            before = self.get(record.address)
+            if before is None or (before.is_saved and before.record != latest):
+                entry = self._entries[record.address] = Entry(latest, "pinned")
+                return entry
         entry = Entry(record, source, self.store.save(record), True, tuned_sets)
         self._entries[record.address] = entry
         return entry
 
-    def records(self, tuner: str, version: str | None) -> Iterator[Record]:
+    def records(
+        self, tuner: str, version: str | None, unread: list[Unread] | None = None
+    ) -> Iterator[Record]:
         """Those in the store, and those that it could not take. `None` is every version."""
         unsaved = {a: each.record for a, each in list(self._entries.items()) if not each.is_saved}
         yield from unsaved.values()
-        for record in self.store.records(tuner):
+        for record in self.store.records(tuner, unread=unread):
             if version in (None, record.address.version) and record.address not in unsaved:
                 yield record
 
-    def addresses(self, tuner: str, version: str) -> set[Address]:
-        return {record.address for record in self.records(tuner, version)} | set(self._entries)
-
-    def remove(self, address: Address) -> None:
-        self._entries.pop(address, None)
-        self.store.remove(address)
+    def clear(self, scope: Scope) -> None:
+        self.store.clear(scope)
+        for address in filter(scope.holds, list(self._entries)):
+            self._entries.pop(address, None)

@@ -13,9 +13,8 @@ from rudatune.log import log
 from rudatune.settings import Settings
 from rudatune.store.choose import open_store
 from rudatune.store.export import read_export
-from rudatune.store.protocol import Store
+from rudatune.store.protocol import Store, Unread
 from rudatune.store.record import Address, Record
-from rudatune.store.redis_server import Unavailable
 from rudatune.store.redis_store import RedisStore
 
 ID_LENGTH = 8
@@ -48,31 +47,52 @@ class Filter:
 
 @contextlib.contextmanager
 def opened_store(settings: Settings) -> Iterator[Store]:
-    """The store that `settings` name. Raises `ConnectionError` where a tuner would only warn."""
+    """The store that `settings` name.
+
+    Raises:
+        ConnectionError: Its server is away, or did not take a change. A tuner would only warn.
+    """
 
     def is_not_from_the_server(record: logging.LogRecord) -> bool:
         return record.module != "redis_server"
 
     log.addFilter(is_not_from_the_server)
     try:
-        _check_server(store := open_store(settings))
+        store = open_store(settings)
+        if not isinstance(store, RedisStore):
+            yield store
+            return
+        if not store.server.answers():
+            raise ConnectionError(store.server.trouble)
+        postponed = store.postponed
         yield store
-        _check_server(store)
+        if store.postponed > postponed:
+            raise ConnectionError(
+                f"{store.server.trouble}. This machine keeps the changes, and will send them when "
+                "it next uses the server."
+            )
     finally:
         log.removeFilter(is_not_from_the_server)
 
 
-def read_records(files: Sequence[str], settings: Settings) -> list[Record]:
+def read_records(
+    files: Sequence[str], settings: Settings, unread: list[Unread] | None = None
+) -> list[Record]:
     """The records of exported `files`, or with no files those of the store that `settings` name.
+
+    The store's damaged records are left out with a warning, and appended to `unread`.
 
     Raises:
         ValueError: A file is no export that this release can read.
         OSError: A file or the store cannot be read.
     """
+    records, unread = list[Record](), [] if unread is None else unread
     if not files:
         with opened_store(settings) as store:
-            return list(store.records())
-    records = []
+            records += store.records(unread=unread)
+        for part in unread:
+            if part.digest is None:
+                raise OSError(part.reason)
     for path in files:
         try:
             records += read_export(Path(path))
@@ -143,11 +163,3 @@ def by_group(records: Iterable[Record]) -> dict[Address, list[Record]]:
     for record in records:
         groups.setdefault(record.address._replace(key=""), []).append(record)
     return groups
-
-
-def _check_server(store: Store) -> None:
-    if isinstance(store, RedisStore):
-        with contextlib.suppress(Unavailable):
-            store.server.send("PING")
-        if store.server.trouble:
-            raise ConnectionError(store.server.trouble)

@@ -11,10 +11,9 @@ from rudatune.store.protocol import Store
 def open_store(settings: Settings) -> Store:
     if settings.store == "memory":
         return MemoryStore()
-    local = FileStore(settings.cache_folder)
     if settings.store is None:
-        return local
+        return FileStore(settings.cache_folder)
     from rudatune.store.redis_server import server_at
-    from rudatune.store.redis_store import RedisStore
+    from rudatune.store.redis_store import store_on
 
-    return RedisStore(server_at(settings.store), local)
+    return store_on(server_at(settings.store), settings.cache_folder)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from importlib.resources.abc import Traversable
 from pathlib import Path
 from typing import Any
 
 from rudatune.store.output_file import write_output
+from rudatune.store.protocol import Unread
 from rudatune.store.record import (
     FORMAT,
     MAX_DOCUMENT_BYTES,
@@ -20,8 +22,22 @@ from rudatune.store.record import (
 )
 
 
-def write_export(path: Path, records: Iterable[Record]) -> None:
-    write_output(path, export_text(records).encode())
+def write_export(path: Path, records: Iterable[Record], unread: Sequence[Unread] = ()) -> None:
+    """Replace the file at `path`.
+
+    Raises:
+        OSError: The file cannot be written. Or it is left as it was, because it would lose
+            decisions: a part of the store is `unread`, or a record that the file has is damaged.
+    """
+    by_digest = {record.address.digest: record for record in records}
+    missing: set[str | None] = {None}
+    if unread and path.is_file():
+        with contextlib.suppress(ValueError):
+            missing |= {record.address.digest for record in read_export(path)} - by_digest.keys()
+    for part in unread:
+        if part.digest in missing:
+            raise OSError(f"{path} was not written, as it would lack decisions: {part.reason}")
+    write_output(path, export_text(by_digest.values()).encode())
 
 
 def export_text(records: Iterable[Record]) -> str:

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-import contextlib
-import hashlib
+import errno
+import functools
+import os
 import platform
 import re
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from rudatune.atomic_file import write_atomically
+from rudatune.atomic_file import despite_readers, write_atomically
+from rudatune.interrupts import ignoring_file_errors, is_from_a_signal_handler
 from rudatune.log import WarnOnce
-from rudatune.store.file_lease import FileLease
-from rudatune.store.protocol import Lease
+from rudatune.store.file_lease import FileLease, sweep
+from rudatune.store.key_index import KeyIndex, short_digest
+from rudatune.store.protocol import Lease, Scope, Unread
 from rudatune.store.record import (
     MAX_DOCUMENT_BYTES,
     Address,
@@ -31,9 +34,17 @@ class FileStore:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._warn = WarnOnce()
+        self._is_swept = False
 
     def load(self, address: Address) -> Record | None:
-        return self._load(self.path_of(address))
+        path = self.path_of(address)
+        # An NFS client remembers for up to a minute that a name was missing, unless it finds that
+        # the name's folder has changed. Opening a folder makes it look.
+        if not os.access(path, os.F_OK):
+            for folder in reversed(path.parents[:4]):
+                with ignoring_file_errors():
+                    os.close(os.open(folder, os.O_RDONLY | getattr(os, "O_DIRECTORY", 0)))
+        return self._load(path, [])
 
     def save(self, record: Record) -> bool:
         path = self.path_of(record.address)
@@ -43,59 +54,117 @@ class FileStore:
             path.parent.mkdir(parents=True, exist_ok=True)
             write_atomically(path, dumps(record))
         except OSError as error:
+            if is_from_a_signal_handler(error):
+                raise
             self._warn(
                 "access",
                 f"cannot store results in {self.folder} ({error}); they last only for this "
                 "process. Set RUDATUNE_CACHE_DIR to a writable folder.",
             )
             return False
+        self._index(record.address.tuner).add(record.address)
         return True
 
     def remove(self, address: Address) -> None:
         path = self.path_of(address)
         if _has_later_format(path):
             return
+        self._index(address.tuner).remove(address)
         try:
-            path.unlink()
+            # Only on Windows: elsewhere the same error means that the folder is read-only.
+            despite_readers(path.unlink) if os.name == "nt" else path.unlink()
         except (FileNotFoundError, NotADirectoryError):
             return
         except OSError as error:
             self._warn("removal", f"cannot remove {path}: {error}")
 
-    def records(self, tuner: str | None = None) -> Iterator[Record]:
-        folder = "*" if tuner is None else _safe_name(tuner)
-        with contextlib.suppress(OSError):
-            for path in (self.folder / "decisions").glob(f"{folder}/*/*.json"):
-                if record := self._load(path):
-                    yield record
+    def clear(self, scope: Scope) -> None:
+        for record in self.records(scope.tuner, scope.key):
+            if scope.holds(record.address):
+                self.remove(record.address)
+
+    def existing(self, addresses: Sequence[Address]) -> Iterator[Address]:
+        tuners = {address.tuner for address in addresses}
+        folders = {tuner: self.folder / "decisions" / _safe_name(tuner) for tuner in tuners}
+        folders = {tuner: folder for tuner, folder in folders.items() if os.access(folder, os.F_OK)}
+        for address in addresses:
+            if folder := folders.get(address.tuner):
+                digest = address.digest
+                if os.access(f"{folder}/{digest[:2]}/{digest}.json", os.F_OK):
+                    yield address
+
+    def records(
+        self, tuner: str | None = None, key: str | None = None, unread: list[Unread] | None = None
+    ) -> Iterator[Record]:
+        unread, top = [] if unread is None else unread, self.folder / "decisions"
+        skipped = self._index(tuner).digests_of_other_keys(key) if tuner and key else set()
+        for folder in self._list(top, unread) if tuner is None else [top / _safe_name(tuner)]:
+            for path in (
+                p for part in self._list(folder, unread) for p in self._list(part, unread)
+            ):
+                is_wanted = path.suffix == ".json" and path.stem not in skipped
+                if is_wanted and (record := self._load(path, unread)):
+                    if key is not None:
+                        self._index(record.address.tuner).add(record.address)
+                    if key in (None, record.address.key):
+                        yield record
 
     def key_lease(self, address: Address) -> Lease:
         return FileLease(self.folder / "locks" / f"{address.digest}.lock", transient=True)
 
     def device_lease(self, unit: str) -> Lease:
-        return FileLease(self.folder / "locks" / f"{_safe_name(f'{unit}@{platform.node()}')}.lock")
+        path = self.folder / "locks" / f"{_safe_name(f'{unit}@{_machine_id()}')}.lock"
+        if not self._is_swept:
+            self._is_swept = True
+            sweep(path.parent, keep=path)
+        return FileLease(path)
 
     def path_of(self, address: Address) -> Path:
         digest = address.digest
         tuner = _safe_name(address.tuner)
         return self.folder / "decisions" / tuner / digest[:2] / f"{digest}.json"
 
-    def _load(self, path: Path) -> Record | None:
+    def _index(self, tuner: str) -> KeyIndex:
+        return KeyIndex(self.folder / "keys" / _safe_name(tuner))
+
+    def _list(self, folder: Path, unread: list[Unread]) -> list[Path]:
+        try:
+            return list(folder.iterdir())
+        except OSError as error:
+            self._note_failure(error, unread)
+            return []
+
+    def _load(self, path: Path, unread: list[Unread]) -> Record | None:
         try:
             record = loads(_read(path))
             if record.address.digest != path.stem:
                 raise Damaged("it holds another key's decision")
-        except (FileNotFoundError, NotADirectoryError):
-            return None
         except OSError as error:
-            self._warn("access", f"cannot read stored results in {self.folder}: {error}")
+            self._note_failure(error, unread)
         except Damaged as error:
             self._warn("damage", f"ignoring the damaged result {path}: {error}")
+            unread.append(Unread(f"{path} is damaged: {error}", path.stem))
         except LaterFormat as error:
             self._warn("format", f"leaving {path} alone: {error}")
+            unread.append(Unread(f"{path}: {error}", path.stem))
         else:
             return record
         return None
+
+    def _note_failure(self, error: OSError, unread: list[Unread]) -> None:
+        if is_from_a_signal_handler(error):
+            raise error
+        if error.errno not in (errno.ENOENT, errno.ENOTDIR):
+            unread.append(Unread(f"cannot read stored results in {self.folder}: {error}"))
+            self._warn("access", unread[-1].reason)
+
+
+@functools.cache
+def _machine_id() -> str:
+    """Containers have host names of their own, but share their kernel's boot id."""
+    with ignoring_file_errors():
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return platform.node()
 
 
 def _read(path: Path) -> bytes:
@@ -109,8 +178,9 @@ def _read(path: Path) -> bytes:
 
 def _has_later_format(path: Path) -> bool:
     try:
-        loads(_read(path))
-    except (OSError, ValueError) as error:
+        with ignoring_file_errors():
+            loads(_read(path))
+    except ValueError as error:
         return isinstance(error, LaterFormat)
     return False
 
@@ -118,5 +188,4 @@ def _has_later_format(path: Path) -> bool:
 def _safe_name(text: str) -> str:
     """A file name that hints at `text`. The digest keeps apart texts with the same hint."""
     hint = re.sub(r"[^a-z0-9]+", "_", text.lower())[:40].strip("_")
-    digest = hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:16]
-    return f"{hint}-{digest}".lstrip("-")
+    return f"{hint}-{short_digest(text)}".lstrip("-")

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from rudatune.store.protocol import Lease
+from rudatune.store.protocol import Lease, Scope, Unread
 from rudatune.store.record import Address, Record
 
 
@@ -40,9 +40,19 @@ class MemoryStore:
     def remove(self, address: Address) -> None:
         self._records.pop(address, None)
 
-    def records(self, tuner: str | None = None) -> Iterator[Record]:
-        kept = list(self._records.values())
-        return (record for record in kept if tuner in (None, record.address.tuner))
+    def clear(self, scope: Scope) -> None:
+        for address in filter(scope.holds, list(self._records)):
+            self.remove(address)
+
+    def existing(self, addresses: Sequence[Address]) -> Iterator[Address]:
+        return (address for address in addresses if address in self._records)
+
+    def records(
+        self, tuner: str | None = None, key: str | None = None, unread: list[Unread] | None = None
+    ) -> Iterator[Record]:
+        for address, record in list(self._records.items()):
+            if tuner in (None, address.tuner) and key in (None, address.key):
+                yield record
 
     def key_lease(self, address: Address) -> Lease:
         return FreeLease()

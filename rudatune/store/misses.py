@@ -6,18 +6,21 @@ import json
 import os
 import re
 import stat
+import time
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import attrs
 
+from rudatune.interrupts import run_then_release
+from rudatune.store.file_lease import FileLease
 from rudatune.store.key_format import canonical_json
 from rudatune.store.record import FORMAT, Damaged, field_of, parse_document
 
 MAX_FILE_BYTES = 32 << 20
 LOCK_SECONDS = 10.0
 
-_OPENING = re.compile(r'\s*\{\s*"format":\s*\d+,\s*"tuner"')
+_FIELD_NAME = re.compile(r'"(format|tuner|inputs|decisions)"\s*:')
 _WRITTEN_OPENING = f'{{"format": {FORMAT}, "tuner"'.encode()
 
 
@@ -43,7 +46,11 @@ class Miss:
 
 
 def holds_misses(text: str) -> bool:
-    return _OPENING.match(text[:1000]) is not None
+    """By the first line, whose fields a tool may have reordered. An export has `decisions`."""
+    line = text.lstrip().partition("\n")[0]
+    names = set(_FIELD_NAME.findall(line))
+    is_export = "decisions" in names and "inputs" not in names
+    return line.startswith("{") and names >= {"format", "tuner"} and not is_export
 
 
 def line_of(miss: Miss) -> bytes:
@@ -105,13 +112,19 @@ class MissFile:
 
     def add(self, miss: Miss) -> None:
         """Write it unless it is there. Raises `OSError`, or `ValueError` for a foreign file."""
-        import filelock  # slow to import
-
         if self._path.exists() and not stat.S_ISREG(self._path.stat().st_mode):
             raise ValueError("it is not a regular file")
         self._path.parent.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(self._path.with_name(f".{self._path.name}.lock"), LOCK_SECONDS)
-        with lock, self._path.open("a+b") as file:
+        lease = FileLease(self._path.with_name(f".{self._path.name}.lock"))
+        run_then_release(lambda: self._append(miss, lease), lease.release)
+
+    def _append(self, miss: Miss, lease: FileLease) -> None:
+        deadline = time.monotonic() + LOCK_SECONDS
+        while not lease.acquire():
+            if time.monotonic() > deadline:
+                raise ValueError("another process keeps it locked")
+            time.sleep(0.01)
+        with self._path.open("a+b") as file:
             self._catch_up(file)
             if miss.identity not in self._written:
                 line = line_of(miss)

@@ -162,9 +162,9 @@ def parse_document(data: bytes) -> dict[str, Any]:
     if len(data) > MAX_DOCUMENT_BYTES:
         raise Damaged(f"it is larger than {MAX_DOCUMENT_BYTES >> 20} MB")
     try:
-        document = json.loads(data.decode("utf-8-sig"))
+        document = json.loads(data)  # in UTF-8, UTF-16 or UTF-32
     except (ValueError, RecursionError) as error:
-        raise Damaged(f"it is not JSON in UTF-8 ({error})") from None
+        raise Damaged(f"it is not JSON ({error})") from None
     version = field_of(document, "format", int)
     if version > FORMAT:
         raise LaterFormat(f"it has format {version}, and this release reads up to {FORMAT}")

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import os
+import queue
 import threading
 
 from rudatune.store.protocol import Lease
-from rudatune.store.redis_server import Server, Unavailable
+from rudatune.store.redis_server import Server, Unavailable, start_daemon
 
 LIFE_SECONDS = 10.0
 RENEWALS_PER_LIFE = 5
+RETRIES_PER_LIFE = 40
 
 # The value is the holder's token and then a count of its heartbeats, for those who wait to watch.
 _TAKE_OR_RENEW = """
@@ -33,24 +35,24 @@ class RedisLease:
         self._token = os.urandom(16).hex()
         self._process = os.getpid()
         self._heartbeats = 0
-        self._renewer: tuple[threading.Thread, threading.Event] | None = None
+        self._is_anothers = False  # at the server's last answer
+        self._stop: queue.SimpleQueue[None] | None = None  # there while the key may be ours
+        self._sending = threading.Lock()  # so that no renewal follows the release
 
     def acquire(self) -> bool:
         if not self._local.acquire():
             return False
+        self._stop = stop = queue.SimpleQueue[None]()
         try:
-            is_taken = self._take_or_renew()
-        except Unavailable:
-            return True
-        if not is_taken:
+            self._is_anothers = not self._take_or_renew()
+        except Unavailable:  # through a pause, go on waiting for a holder that was seen
+            self._is_anothers &= self._server.is_paused
+        if self._is_anothers:
+            self._stop = None
             self._local.release()
-        elif self._renewer is None:
-            # From a thread, since one compile can take longer than a lease lives.
-            stop = threading.Event()
-            thread = threading.Thread(target=self._renew, args=(stop,), daemon=True)
-            self._renewer = thread, stop
-            thread.start()
-        return is_taken
+            return False
+        start_daemon(lambda: self._renew(stop))  # one compile can take longer than a lease lives
+        return True
 
     def heartbeat(self) -> None:
         self._heartbeats += 1
@@ -64,19 +66,24 @@ class RedisLease:
 
     def release(self) -> None:
         # A forked child must not free what its parent holds.
-        if self._renewer is not None and self._process == os.getpid():
-            (thread, stop), self._renewer = self._renewer, None
-            stop.set()
-            thread.join()
-            with contextlib.suppress(Unavailable):
+        if self._stop is not None and self._process == os.getpid():
+            with self._sending, contextlib.suppress(Unavailable):
+                self._stop.put(None)
                 self._server.send("EVAL", _RELEASE, 1, self._name, self._token)
+            self._stop = None
         self._local.release()
 
     def _take_or_renew(self) -> bool:
         arguments = self._token, f":{self._heartbeats}", round(1000 * LIFE_SECONDS)
         return bool(self._server.send("EVAL", _TAKE_OR_RENEW, 1, self._name, *arguments))
 
-    def _renew(self, stop: threading.Event) -> None:
-        while not stop.wait(LIFE_SECONDS / RENEWALS_PER_LIFE):
-            with contextlib.suppress(Unavailable):
-                self._take_or_renew()
+    def _renew(self, stop: queue.SimpleQueue[None]) -> None:
+        per_life = RENEWALS_PER_LIFE
+        while True:
+            with contextlib.suppress(queue.Empty):
+                return stop.get(timeout=LIFE_SECONDS / per_life)
+            per_life = RETRIES_PER_LIFE
+            with self._sending, contextlib.suppress(Unavailable):
+                if stop.empty():
+                    self._take_or_renew()
+                    per_life = RENEWALS_PER_LIFE

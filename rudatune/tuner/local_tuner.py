@@ -28,6 +28,7 @@ from rudatune.settings import (
 )
 from rudatune.store.export import write_export
 from rudatune.store.key_format import encode_key
+from rudatune.store.protocol import Scope, Unread
 from rudatune.store.record import Address
 from rudatune.tunable import check_name
 from rudatune.tunable_set import AnySet, TunableSet
@@ -295,15 +296,17 @@ class LocalTuner:
             path: The file, which is replaced. Give it to another tuner as `shipped`.
 
         Raises:
-            OSError: The file cannot be written.
+            OSError: The file cannot be written, or the store cannot be read. The file is then
+                left as it was.
         """
+        unread: list[Unread] = []
         records = {
             record.address: record
             for cache in self._results.all_caches(resolve(self._settings))
-            for record in cache.records(self._name, self._version)
+            for record in cache.records(self._name, self._version, unread)
             if record.winner is not None
         }
-        write_export(Path(path), records.values())
+        write_export(Path(path), records.values(), unread)
 
     def clear(self, *, device: Device | str | None = None, key: object = _EVERY) -> None:
         """Forget this version's results, stored ones too.
@@ -317,12 +320,10 @@ class LocalTuner:
         """
         settings = resolve(self._settings)
         found = None if device is None else get_device(device)
-        hardware = found and found._backend.hardware(settings.thread_count)
+        hardware = found._backend.hardware(settings.thread_count) if found else None
         key_text = None if key is _EVERY else encode_key(key)
         for cache in self._results.all_caches(settings):
-            for address in cache.addresses(self._name, self._version):
-                if hardware in (None, address.hardware) and key_text in (None, address.key):
-                    cache.remove(address)
+            cache.clear(Scope(self._name, self._version, hardware, key_text))
         self._misses.predictors.clear()
         if key is _EVERY:
             self._routes.drop_all()

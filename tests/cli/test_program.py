@@ -5,9 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from rudatune.cli.program import COMMANDS
+from rudatune.cli.program import COMMANDS, main
 from rudatune.cli.terminal import progress
-from tests.cli.running import ROOT, python
+from tests.cli.running import ROOT, TOYLIB, python, record_toy_misses
+from tests.scripted import Lab
 
 
 @pytest.mark.parametrize("command", COMMANDS)
@@ -95,3 +96,18 @@ def test_a_terminal_gets_a_bar_in_which_names_are_text(monkeypatch):
     with progress("tuning", 2) as advance:
         advance("[/bold]\x1b]0;title")
     assert "1/2" in terminal.getvalue() and r"[/bold]\x1b]0;title" in terminal.getvalue()
+
+
+@pytest.mark.parametrize("stream", ["stdout", "stderr"])
+def test_a_closed_stream_is_no_error(cli, monkeypatch, stream):
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, stream, None)
+        assert main(["tune", record_toy_misses([1]), *TOYLIB]) == 0
+        getattr(sys, stream).close()
+
+
+def test_a_report_on_the_standard_output_is_in_utf_8_whatever_the_locale(monkeypatch):
+    lab = Lab("café")
+    lab.tune(lab.set_of(a=1))
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(output := io.BytesIO(), "cp1252"))
+    assert main(["report", "-"]) == 0 and "café" in output.getvalue().decode()

@@ -185,3 +185,24 @@ def test_diff_tells_winners_apart_and_not_times(cli, store):
     assert ran.out.endswith("1 changed, 3 added, 0 removed, 0 same\n")
     changes = json.loads(cli("diff", EXPORT, "a.json", "--json").out)
     assert (changes["changed"][0]["new"], len(changes["removed"])) == ("x", 3)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
+def test_an_export_is_read_in_utf_16_and_with_its_keys_sorted(cli, encoding):
+    clean = FIXTURES / "export_v1.json"
+    Path("saved.json").write_text(
+        json.dumps(json.loads(clean.read_text()), sort_keys=True), encoding
+    )
+    assert cli("show", "saved.json", "--json").json == cli("show", clean, "--json").json
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_misses_are_read_in_utf_16_and_with_their_keys_sorted(cli, encoding):
+    clean = FIXTURES / "misses_v1.jsonl"
+    lines = [
+        json.dumps(json.loads(line), sort_keys=True) for line in clean.read_text().splitlines()
+    ]
+    Path("saved").write_text("\n".join(lines), encoding)
+    listed = [cli("tune", path, "--dry-run", "--json").json for path in ("saved", clean)]
+    assert listed[0] == listed[1]
+    assert not cli("tune", "saved", *TOYLIB, "--only", "line 3").status

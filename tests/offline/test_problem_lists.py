@@ -229,3 +229,16 @@ def test_a_mangled_file_gives_problems_or_a_value_error(text, edits):
     for problem in (entry.problem for entry in entries):
         is_gemm = isinstance(problem, GemmProblem)
         assert min((problem.m, problem.n, problem.k) if is_gemm else problem.output_shape) >= 1
+
+
+def test_tunableop_rows_of_no_fixed_size_are_left_out_with_a_warning(caplog):
+    assert read(TUNABLEOP + "GemmTunableOp_float_NN,nn_8_*_8_ld_8_8_8,Default,1") == read(TUNABLEOP)
+    assert "line 6: GemmTunableOp_float_NN,nn_8_*_8" in caplog.text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-32", "cp1252", "shift_jis"])
+def test_names_in_any_encoding_leave_the_problems_readable(encoding):
+    data = "name,m,n,k\nÃ© 畳み込み、°,1,2,3".encode(encoding, errors="ignore")
+    ((name, problem),) = read(data)
+    assert problem == GemmProblem(m=1, n=2, k=3)
+    assert name == "Ã© 畳み込み、°" or not encoding.startswith("utf")

@@ -2,11 +2,14 @@
 
 import errno
 import json
+import os
+import shutil
 from pathlib import Path
 
 import pytest
 
 from rudatune import TunableSet, configure
+from rudatune.testing import FakeDevice
 from tests.scripted import Lab, ramp, stored_files
 
 
@@ -116,3 +119,94 @@ def test_a_look_up_opens_one_file_and_lists_no_folder(monkeypatch):
         patch.delattr("os.listdir")
         assert tunings((3,)) == 0
     assert len(read) == 1
+
+
+def test_an_export_raises_and_keeps_its_file_if_the_store_cannot_be_read(tmp_path, monkeypatch):
+    def fail(path):
+        raise OSError(errno.EIO, "Input/output error")
+
+    tunings((1, 2))
+    Lab().tuner.export(path := tmp_path / "tuned.json")
+    before = path.read_text()
+    for method in "read_bytes", "iterdir":
+        with monkeypatch.context() as patch, pytest.raises(OSError, match="was not written"):
+            patch.setattr(Path, method, fail)
+            Lab().tuner.export(path)
+    assert path.read_text() == before
+
+
+def test_a_damaged_record_stops_only_an_export_that_would_lose_it(tmp_path, cache_dir, cli):
+    tunings((1, 2))
+    Lab().tuner.export("tuned.json")
+    stored_files(cache_dir)[0].write_text("{")
+    with pytest.raises(OSError, match="is damaged"):
+        Lab().tuner.export("tuned.json")
+    assert (cli("export", "tuned.json").status, cli("export", "new.json").status) == (2, 0)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs file modes")
+@pytest.mark.parametrize("mode", [0o600, 0o664, 0o444])
+def test_an_export_keeps_its_files_mode(tmp_path, mode):
+    tunings()
+    (path := tmp_path / "tuned.json").touch()
+    path.chmod(mode)
+    Lab().tuner.export(path)
+    assert path.stat().st_mode & 0o777 == mode and path.read_text()
+
+
+def test_clearing_one_key_reads_only_its_records_and_those_not_yet_indexed(cache_dir, monkeypatch):
+    tunings(range(1, 11))
+    shutil.rmtree(cache_dir / "keys")  # as the first release left it
+    tunings(range(11, 21))
+    tunings((3, 13), device=FakeDevice("other"))
+    read, real = set(), Path.read_bytes
+    monkeypatch.setattr(Path, "read_bytes", lambda path: read.add(path) or real(path))
+    for key, reads in (3, 11), (13, 2):
+        read.clear()
+        Lab().tuner.clear(key=key)
+        assert len(read) == reads
+    assert len(stored_files(cache_dir)) == 18
+
+
+def test_a_pin_made_during_a_tuning_stands():
+    def pins(x):
+        other.tuner.pin(other.device, tunables, (x,), "a")
+        return x * 2
+
+    lab, other = Lab(), Lab()
+    tunables = lab.set_of(a=2, b=(1, pins))
+    assert lab.tune(tunables).winner == Lab().lookup(tunables).winner == "a"
+
+
+def test_a_replace_waits_for_a_reader_as_on_windows(monkeypatch, warned):
+    refusals, real = [PermissionError(errno.EACCES, "Access is denied")] * 3, Path.replace
+
+    def replace(path, target):
+        if refusals:
+            raise refusals.pop()
+        return real(path, target)
+
+    monkeypatch.setattr(Path, "replace", replace)
+    assert (tunings(), tunings(), refusals, warned()) == (1, 0, [], [])
+
+
+@pytest.mark.skipif(os.name != "posix", reason="only there can a folder be opened")
+def test_a_name_that_nfs_remembers_as_missing_is_found(cache_dir, monkeypatch):
+    def hiding(real):
+        def call(path, *args, **options):
+            return real(f"{path}.hidden" if str(path) in hidden else path, *args, **options)
+
+        return call
+
+    def opening(path, *args):
+        if Path(path) == decision.parent:
+            hidden.clear()
+        return real_open(path, *args)
+
+    tunings()
+    (decision,) = stored_files(cache_dir)
+    hidden, real_open = {str(decision)}, os.open
+    for name, function in ("stat", hiding(os.stat)), ("access", hiding(os.access)):
+        monkeypatch.setattr(os, name, function)
+    monkeypatch.setattr(os, "open", opening)
+    assert tunings() == 0 and not hidden

@@ -1,12 +1,8 @@
 """The Redis store, against a real server on loopback."""
 
-import contextlib
 import json
 import logging
-import shutil
 import signal
-import socket
-import subprocess
 import sys
 import time
 from pathlib import Path
@@ -31,13 +27,6 @@ from tests.cli.running import (
     wait_until,
 )
 
-redis = pytest.importorskip("redis", reason="the redis extra is not installed")
-PROGRAM = shutil.which("redis-server") or shutil.which("valkey-server")
-pytestmark = [
-    pytest.mark.skipif(not PROGRAM, reason="no redis-server or valkey-server is installed"),
-    pytest.mark.usefixtures("working_folder"),
-]
-
 PASSWORD = "hunter2"
 RANK = """
 import json, sys, numpy as np
@@ -48,38 +37,6 @@ for length in lengths:
     assert list(toylib.double(np.ones(length))) == [2] * length
 print(json.dumps([toylib.winner(length) for length in lengths]))
 """
-
-
-class Server:
-    def __init__(self):
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            self.port = free.getsockname()[1]
-        self.url = f"redis://:{PASSWORD}@127.0.0.1:{self.port}/0"
-        self.client = redis.Redis.from_url(self.url)
-        self.start()
-
-    def start(self):
-        options = f"--bind 127.0.0.1 --port {self.port} --requirepass {PASSWORD} --save".split()
-        self.process = subprocess.Popen([PROGRAM, *options, ""], stdout=subprocess.DEVNULL)
-        wait_until(self.is_listening)
-
-    def is_listening(self):
-        assert self.process.poll() is None
-        with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", self.port)):
-            return True
-
-    def kill(self):
-        self.process.kill()
-        self.process.wait()
-
-
-@pytest.fixture
-def server(monkeypatch):
-    server = Server()
-    monkeypatch.setenv("RUDATUNE_STORE", server.url)
-    yield server
-    server.kill()
-    redis_server.server_at.cache_clear()
 
 
 @pytest.fixture
@@ -100,12 +57,6 @@ def rank():
 
 def machine(name):
     return LocalTuner("toylib", "v1", cache_dir=name)
-
-
-@pytest.fixture(autouse=True)
-def machines_choose_their_folders(monkeypatch, cache_dir):
-    monkeypatch.delenv("RUDATUNE_CACHE_DIR")
-    monkeypatch.setattr("platformdirs.user_cache_path", lambda *_, **__: cache_dir)
 
 
 def tune(tuner, length):

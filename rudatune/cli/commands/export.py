@@ -15,6 +15,7 @@ from rudatune.cli import options
 from rudatune.cli.terminal import complain, counted, say
 from rudatune.results import query
 from rudatune.store.export import export_text, write_export
+from rudatune.store.protocol import Unread
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,7 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    records = [record for record in options.records_of(args) if record.winner is not None]
+    unread: list[Unread] = []
+    records = [r for r in options.records_of(args, unread=unread) if r.winner is not None]
     if not records:
         is_filtered = options.filter_of(args) != query.Filter()
         reason = "no decision matches" if is_filtered else "no decisions are stored"
@@ -34,6 +36,6 @@ def run(args: argparse.Namespace) -> int:
     if (path := args.file or args.output) in (None, "-"):
         print(export_text(records), end="")
     else:
-        write_export(Path(path), records)
+        write_export(Path(path), records, unread)
         say(f"Wrote {counted(len(records), 'decision')} to {path}.")
     return 0

@@ -11,6 +11,8 @@ examples:
 from __future__ import annotations
 
 import argparse
+import io
+import sys
 from pathlib import Path
 
 from rudatune.cli import options
@@ -47,6 +49,8 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError(f"the report is one page, but {' and '.join(outputs)} are named")
     records = options.records_of(args, files)
     if (path := outputs[0] if outputs else DEFAULT_PATH) == "-":
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(encoding="utf-8")  # as the page declares
         print(page(records), end="")
     else:
         write_output(Path(path), page(records).encode())

@@ -42,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="?",
         const="local",
         metavar="ADDRESS",
-        help="spread the work over a Ray cluster: HOST:PORT or auto (default: start a local one)",
+        help="use a Ray cluster: ray://HOST:PORT, HOST:PORT or auto (default: a local one)",
     )
     options.add_problem_options(parser)
     options.add_tuning_options(parser)

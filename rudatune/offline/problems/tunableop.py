@@ -21,7 +21,7 @@ def is_tunableop(text: str) -> bool:
 
 
 def read_tunableop(text: str) -> list[Entry]:
-    """Rows that `matmul` cannot stand for, such as 8-bit ones, are left out with a warning."""
+    """Rows that `matmul` cannot stand for, such as 8-bit ones or those with a `*`, are left out."""
     entries: list[Entry] = []
     left_out: list[str] = []
     has_begun = False
@@ -37,11 +37,13 @@ def read_tunableop(text: str) -> list[Entry]:
         except ValueError as error:
             raise BadLine(number, error) from None
         if entry is None:
-            left_out.append(f"line {number}: {cells[0]}")
+            left_out.append(f"line {number}: {','.join(cells[:2]):.200}")
         else:
             entries.append(entry)
     if left_out:
-        log.warning("left out %d rows that matmul does not take (%s)", len(left_out), left_out[0])
+        log.warning(
+            "left out %d rows of other dtypes or of no fixed size (%s)", len(left_out), left_out[0]
+        )
     return entries
 
 
@@ -53,7 +55,7 @@ def _entry(operator: str, signature: str) -> Entry | None:
         dtype = "float32" if is_tf32 else dtype_named(kind[2])
     except ValueError:
         return None
-    if kind[1].lower() not in _PRODUCTS:
+    if kind[1].lower() not in _PRODUCTS or "*" in signature:  # a * stands for any size
         return None
     if not (parts := _SIGNATURE.fullmatch(signature)):
         raise ValueError(f"{signature!r:.80} is no signature such as tn_1024_64_512")
