@@ -1,4 +1,7 @@
-"""A Ray cluster of two nodes on loopback. Prints its address, and ends when its input does."""
+"""A Ray cluster on loopback. Prints its address, and ends when its input does.
+
+Its argument is the number of nodes to begin with. Each line of its input adds another.
+"""
 
 import sys
 
@@ -10,8 +13,9 @@ if __name__ == "__main__":
 
     with without_api_server():
         cluster = Cluster()
-        for _ in range(2):
+        for _ in range(int(sys.argv[1])):
             cluster.add_node(num_cpus=1, node_ip_address="127.0.0.1", **LOCAL_NODE)
-    print(f"address {cluster.address}", flush=True)
-    sys.stdin.read()
+        print(f"address {cluster.address}", flush=True)
+        for _ in sys.stdin:
+            cluster.add_node(num_cpus=1, node_ip_address="127.0.0.1", **LOCAL_NODE)
     cluster.shutdown()

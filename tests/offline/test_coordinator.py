@@ -65,10 +65,12 @@ class Node:
         return JobResult(address=self._open, was_tuned=True), record
 
 
-def run(keys, *nodes):
+def run(keys, *nodes, later=()):
+    """`later` lists the nodes that have joined at each further look at the cluster."""
     jobs = [SimpleNamespace(name=key, tuner=lambda: TUNER) for key in keys]
-    slots = [node.slot() for node in nodes]
-    return list(Coordinator(RAY, jobs, force=False, widen=False).run(slots))
+    arrivals = iter([nodes, *later])
+    coordinator = Coordinator(RAY, jobs, force=False, widen=False)
+    return list(coordinator.run(lambda: [node.slot() for node in next(arrivals, [])]))
 
 
 def test_each_model_gets_the_whole_list_and_its_devices_share_it(cli):
@@ -76,6 +78,13 @@ def test_each_model_gets_the_whole_list_and_its_devices_share_it(cli):
     assert len(run("1234", first, second, other)) == 8
     assert (first.tuned, second.tuned, other.tuned) == (["1", "3"], ["2", "4"], list("1234"))
     assert len(cli("show", "--json").json["decisions"]) == 8
+
+
+def test_nodes_that_join_later_get_work(monkeypatch):
+    monkeypatch.setattr(coordinator, "NEW_NODES_SECONDS", 0)
+    first, late, other = Node("big"), Node("big"), Node("small")
+    assert len(run("123456", first, later=[[], [], [late, other]])) == 12
+    assert late.tuned and sorted(first.tuned + late.tuned) == other.tuned == list("123456")
 
 
 def test_jobs_that_share_a_key_share_its_tuning():

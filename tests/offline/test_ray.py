@@ -1,5 +1,6 @@
 """`tune --ray`, on real clusters that stay on loopback."""
 
+import contextlib
 import importlib.util
 import json
 import os
@@ -15,10 +16,13 @@ from tests.cli import toylib
 from tests.cli.running import (
     ROOT,
     TOYLIB,
+    finish,
     python,
     record_toy_misses,
+    start,
     tuned_keys,
     tunings,
+    wait_until,
 )
 
 pytestmark = pytest.mark.skipif(
@@ -55,18 +59,79 @@ def variables(tmp_path):
     assert not Path("outside.log").exists(), Path("outside.log").read_text()
 
 
-@pytest.fixture
-def two_nodes(variables):
+@contextlib.contextmanager
+def running_nodes(count, variables):
     with subprocess.Popen(
-        [sys.executable, "-m", "tests.offline.ray_nodes"],
+        [sys.executable, "-m", "tests.offline.ray_nodes", str(count)],
         env=os.environ | variables,
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,
     ) as cluster:
-        yield next(line for line in cluster.stdout if line.startswith("address ")).split()[1]
+        line = next(line for line in cluster.stdout if line.startswith("address "))
+        yield cluster, line.split()[1]
 
 
+@pytest.fixture
+def two_nodes(variables):
+    with running_nodes(2, variables) as (_, address):
+        yield address
+
+
+@contextlib.contextmanager
+def client_server(address, variables):
+    """What `ray start --head` runs for `ray://`, in the one-process form. Yields its address."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    options = f"--address={address}", "--host=127.0.0.1", f"--port={port}", "--mode=legacy"
+    loopback = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+    server = start("-m", "ray.util.client.server", *options, **variables, **loopback)
+
+    def is_listening():
+        assert server.poll() is None, server.stderr.read()
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", port)) == 0
+
+    try:
+        wait_until(is_listening)
+        yield f"ray://127.0.0.1:{port}"
+    finally:
+        server.kill()
+        server.wait()
+
+
+@pytest.mark.slow
+def test_through_ray_client_a_node_that_joins_later_gets_work(variables):
+    pytest.importorskip("grpc", reason="ray[client] is not installed")
+    command = "-m", "rudatune", "tune", record_toy_misses([1, 2, 3]), *TOYLIB, "--json", "--ray"
+    Path("hold_1").touch()
+    with (
+        running_nodes(1, variables) as (cluster, address),
+        client_server(address, variables) as url,
+    ):
+        tuning = start(*command, url, **variables)
+        try:
+            wait_until(lambda: tunings() or tuning.poll() is not None)
+            print("one more", file=cluster.stdin, flush=True)
+            wait_until(lambda: tuned_keys() == [1, 2, 3] or tuning.poll() is not None)
+        finally:
+            Path("hold_1").unlink()
+            ran = finish(tuning)
+    assert ran.json["tunings"] == 3 and len({pid for _, pid in tunings()}) == 2
+
+
+@pytest.mark.slow
+def test_an_address_that_needs_a_node_on_this_host_says_what_to_do(variables):
+    program = "from rudatune.offline.fleet.cluster import stay_on_loopback; stay_on_loopback(); "
+    program += "from ray._private import services; services.find_node_ids = set; "
+    program += "from rudatune.cli import main; raise SystemExit(main())"
+    with socket.create_server(("127.0.0.1", 0)) as head:
+        address = f"127.0.0.1:{head.getsockname()[1]}"
+        ran = python("-c", program, "tune", "resnet50", "--ray", address, **variables)
+    assert "needs a Ray node on this host" in ran.refusal
+
+
+@pytest.mark.slow
 def test_two_nodes_tune_each_key_once_also_when_a_worker_is_killed(two_nodes, variables, cli):
     misses = record_toy_misses(range(1, 13))
     cli("tune", record_toy_misses([12], "done.jsonl"), *TOYLIB)
@@ -82,6 +147,7 @@ def test_two_nodes_tune_each_key_once_also_when_a_worker_is_killed(two_nodes, va
     assert [toylib.winner(length) for length in range(1, 13)] == ["scaling", "adding"] * 6
 
 
+@pytest.mark.slow
 def test_with_no_address_it_starts_a_cluster_and_gives_up_only_a_deadly_job(variables):
     Path("always_kill_at_2").touch()
     command = "-m", "rudatune", "tune", record_toy_misses([1, 2, 3]), *TOYLIB, "--json", "--ray"

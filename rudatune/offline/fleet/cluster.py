@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib.util
 import logging
 import os
 import socket
@@ -33,6 +34,7 @@ def connected(address: str) -> Iterator[Any]:
             with without_api_server():
                 ray.init(LOCAL, **LOCAL_NODE, **quiet)
         else:
+            _check_joinable(address)
             ray.init(address, **quiet)
         yield ray
     except ray.exceptions.RayError as error:
@@ -71,6 +73,22 @@ def without_api_server() -> contextlib.AbstractContextManager[Any]:
             "its address to --ray"
         )
     return mock.patch.object(Node, "start_api_server")
+
+
+def _check_joinable(address: str) -> None:
+    """Ray joins by any address but `ray://` only through a node on this host."""
+    if address.startswith("ray://"):
+        if importlib.util.find_spec("grpc") is None:
+            raise ValueError("ray:// needs ray[client]: install rudatune with its `ray` extra")
+        return
+    from ray._private import services
+
+    is_client = address == "auto" and os.environ.get("RAY_ADDRESS", "").startswith("ray://")
+    if not is_client and hasattr(services, "find_node_ids") and not services.find_node_ids():
+        raise ConnectionError(
+            f"--ray {address} needs a Ray node on this host, and there is none. Use "
+            "ray://HOST:10001, or first join with `ray start --address HOST:6379 --num-cpus 0`."
+        )
 
 
 def _check_reachable(address: str) -> str | None:

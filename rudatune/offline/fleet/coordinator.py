@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
+import math
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import attrs
@@ -21,6 +22,7 @@ from rudatune.store.record import Address, Record
 
 MAX_ATTEMPTS = 3  # a job during which this many workers die is given up
 START_SECONDS = 300.0  # for a worker to get its device, which another program may hold
+NEW_NODES_SECONDS = 2.0  # between looks at the list of nodes
 
 
 @attrs.define(eq=False)
@@ -50,11 +52,18 @@ class Coordinator:
         self._open_store = functools.cache(open_store)
         self._last_trouble = "the cluster has no such device"
 
-    def run(self, slots: Sequence[Slot]) -> JobResults:
+    def run(self, new_slots: Callable[[], Iterable[Slot]]) -> JobResults:
+        """`new_slots()` gives the devices that have joined the cluster since its last call."""
+        slots, looked_at = list[Slot](), -math.inf
         try:
-            for slot in slots:
-                self._start(slot)
-            while self._calls:
+            while True:
+                if not self._calls or time.monotonic() - looked_at >= NEW_NODES_SECONDS:
+                    for slot in new_slots():
+                        slots.append(slot)
+                        self._start(slot)
+                    looked_at = time.monotonic()
+                if not self._calls:
+                    break
                 ready, _ = self._ray.wait(list(self._calls), timeout=1.0)
                 for call in ready:
                     yield from self._take_answer(call)
@@ -94,8 +103,10 @@ class Coordinator:
             self._duplicates[answer].append(slot.position)
         else:
             slot.address, self._duplicates[answer] = answer, []
-            stored = None if self._force else self._store_of(slot).load(answer)
-            self._calls[slot.worker.tune.remote(stored, self._widen)] = slot
+            stored = self._store_of(slot).load(answer)  # even to force: it may replace a pin it saw
+            self._calls[slot.worker.tune.remote(None if self._force else stored, self._widen)] = (
+                slot
+            )
             return
         slot.address = None
         self._idle.setdefault(str(slot.model), []).append(slot)

@@ -43,16 +43,19 @@ def tune_on_ray(
     with connected(address) as ray:
         for device, positions in by_device.items():
             coordinator = Coordinator(ray, [jobs[n] for n in positions], force=force, widen=widen)
-            for index, result in coordinator.run(list(_slots(ray, device))):
+            for index, result in coordinator.run(functools.partial(_new_slots, ray, device, set())):
                 yield positions[index], result
 
 
-def _slots(ray: Any, device: str) -> Iterator[Slot]:
+def _new_slots(ray: Any, device: str, known_nodes: set[str]) -> Iterator[Slot]:
     """One per GPU, or one per node with all of its cores, so that nothing runs beside a trial."""
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-    actor, settings = ray.remote(Worker), _worker_settings()
-    for node in filter(lambda node: node["Alive"], ray.nodes()):
+    for node in ray.nodes():
+        if not node["Alive"] or node["NodeID"] in known_nodes:
+            continue
+        known_nodes.add(node["NodeID"])
+        actor, settings = ray.remote(Worker), _worker_settings()
         cores, gpus = (int(node["Resources"].get(name, 0)) for name in ("CPU", "GPU"))
         if device.startswith("cuda"):
             count, needs = gpus, {"num_gpus": 1, "num_cpus": 0}
