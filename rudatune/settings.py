@@ -5,11 +5,15 @@ from __future__ import annotations
 import math
 import numbers
 import os
+import threading
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict, Unpack
 
 import attrs
+
+from rudatune.cores import default_thread_count
 
 if TYPE_CHECKING:
     from importlib.resources.abc import Traversable
@@ -77,13 +81,7 @@ class Settings:
 
     @property
     def thread_count(self) -> int:
-        return self.threads or usable_cores()
-
-
-def usable_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+        return self.threads or default_thread_count()
 
 
 @attrs.frozen
@@ -180,6 +178,10 @@ _FLAG_WORDS = dict.fromkeys(["1", "true", "yes", "on"], True) | dict.fromkeys(
 )
 
 _configured: dict[str, Any] = {}
+_UNSET = object()
+_changing = threading.RLock()
+# Oldest first. A `configure` outside any `with` drops out as soon as its result is discarded.
+_unended: list[weakref.ref[Configuration]] = []
 _listeners: list[Callable[[], None]] = []
 
 
@@ -247,19 +249,30 @@ def on_change(listener: Callable[[], None]) -> Callable[[], None]:
 
 
 class Configuration:
-    """What `configure` returns. Leaving a `with` block puts back what it replaced."""
+    """What `configure` returns. Leaving a `with` block puts back what it replaced.
+
+    Blocks of different threads or tasks may end in any order. One that ends under a later block
+    leaves that block's settings in force, and hands it the values to put back.
+    """
 
     def __init__(self, settings: dict[str, Any]) -> None:
-        self._names = list(settings)
-        self._before = {name: _configured[name] for name in settings if name in _configured}
-        _replace_configured({**_configured, **settings})
+        with _changing:
+            self._before = {name: _configured.get(name, _UNSET) for name in settings}
+            _unended[:] = [*(each for each in _unended if each()), weakref.ref(self)]
+            _replace_configured({**_configured, **settings})
 
     def __enter__(self) -> None:
         return None
 
     def __exit__(self, *exception: object) -> None:
-        others = {name: value for name, value in _configured.items() if name not in self._names}
-        _replace_configured({**others, **self._before})
+        with _changing:
+            blocks = [block for each in _unended if (block := each())]
+            later = blocks[blocks.index(self) + 1 :] if self in blocks else []
+            _unended[:] = [weakref.ref(block) for block in blocks if block is not self]
+            restored = dict(_configured)
+            for name, value in self._before.items():
+                next((b._before for b in later if name in b._before), restored)[name] = value
+            _replace_configured({n: value for n, value in restored.items() if value is not _UNSET})
 
 
 def configure(**settings: Unpack[SettingsArguments]) -> Configuration:
@@ -291,3 +304,11 @@ def _replace_configured(settings: dict[str, Any]) -> None:
     _configured = settings
     for listener in _listeners:
         listener()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_changing.acquire,
+        after_in_parent=_changing.release,
+        after_in_child=_changing.release,
+    )

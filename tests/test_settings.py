@@ -1,3 +1,4 @@
+import itertools
 from pathlib import Path
 
 import platformdirs
@@ -104,3 +105,13 @@ def test_the_memory_store_touches_no_file(cache_dir):
     lab.execute(lab.set_of(a=2, b=1))
     assert lab.runs(lab.set_of(a=2, b=1)) == ["b"]
     assert not list(cache_dir.iterdir())
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
+def test_overlapping_blocks_may_end_in_any_order(order):
+    with configure(seed=9):
+        blocks = {n: configure(seed=n, **{"budget": n} if n != 1 else {}) for n in range(3)}
+        for ending in order:
+            blocks.pop(ending).__exit__()
+            assert resolve().seed == max(blocks, default=9)
+            assert resolve().budget == max(blocks.keys() - {1}, default=None)

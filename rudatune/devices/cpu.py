@@ -12,10 +12,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from rudatune.cores import usable_cores
 from rudatune.devices.cpu_stopwatch import CpuStopwatch
 from rudatune.devices.device import CallTimer, Device, HostCallTimer, Stopwatch
 from rudatune.devices.toolchain import installed_versions
-from rudatune.settings import usable_cores
 
 ASSUMED_CACHE_BYTES = 32 << 20
 

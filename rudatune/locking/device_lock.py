@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import queue
 import sys
 import threading
 import time
@@ -17,7 +18,9 @@ from rudatune.store.protocol import Lease
 LEND_ANYWAY_SECONDS = 20.0
 LONGEST_LOAN_SECONDS = 600.0
 
-_changed = threading.Condition()
+# No `Condition`, since an interrupt can land inside its Python code and leave it held.
+_mutex = threading.RLock()
+_waiters: set[queue.SimpleQueue[None]] = set()
 _holders: dict[str, list[DeviceLock]] = {}  # by device: the first holder, then each borrower
 
 
@@ -34,7 +37,7 @@ class DeviceLock:
 
     def acquire(self) -> bool:
         """Take the device if it is free or lent, without waiting."""
-        with _changed:
+        with _mutex:
             holders = _holders.setdefault(self._unit, [])
             # The first holder's lease covers the borrowers too.
             if not (holders[-1]._lends_to(self._thread) if holders else self._lease.acquire()):
@@ -46,12 +49,13 @@ class DeviceLock:
             return True
 
     def release(self) -> None:
-        with _changed:
+        with _mutex:
             self._lease.release()
             if self in (holders := _holders.get(self._unit, [])):
                 holders.remove(self)
                 if self.heartbeats:  # else two waiters on a taken key would wake each other
-                    _changed.notify_all()
+                    for waiter in _waiters.copy():
+                        waiter.put(None)
 
     def heartbeat(self) -> None:
         self.heartbeats += 1
@@ -70,7 +74,7 @@ class DeviceLock:
         try:
             yield
         finally:
-            with _changed:
+            with _mutex:
                 self._lends_after = None
         deadline = time.monotonic() + LONGEST_LOAN_SECONDS
         while _holders.get(self._unit, [])[-1:] not in ([self], []) and time.monotonic() < deadline:
@@ -86,8 +90,12 @@ class DeviceLock:
 
 
 def wait_for_a_release(seconds: float) -> None:
-    with _changed:
-        _changed.wait(seconds)
+    _waiters.add(wake := queue.SimpleQueue[None]())
+    try:
+        with contextlib.suppress(queue.Empty):
+            wake.get(timeout=seconds)
+    finally:
+        _waiters.discard(wake)
 
 
 def _waits_on_a_thread(thread: int) -> bool:
@@ -97,8 +105,8 @@ def _waits_on_a_thread(thread: int) -> bool:
 
 
 def _forget_after_fork() -> None:
-    global _changed
-    _changed = threading.Condition()
+    global _mutex
+    _mutex = threading.RLock()
     _holders.clear()
 
 

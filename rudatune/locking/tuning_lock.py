@@ -7,10 +7,14 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from typing import TypeVar
 
+from rudatune.interrupts import run_then_release
 from rudatune.locking.device_lock import DeviceLock, wait_for_a_release
 from rudatune.results.request import Request
 from rudatune.store.protocol import Store
+
+T = TypeVar("T")
 
 STALL_SECONDS = 30.0  # a holder that shows no progress for this long is not waited for
 LONGEST_WAIT_SECONDS = 600.0
@@ -49,8 +53,12 @@ class TuningLock:
     def in_authors_code(self, expected_seconds: float) -> AbstractContextManager[None]:
         return self._device.in_authors_code(expected_seconds)
 
+    def releasing_after(self, work: Callable[[], T]) -> T:
+        """`work()`. Whenever an interrupt comes, nothing stays held."""
+        return run_then_release(work, self.release)
+
     def acquire(self) -> bool:
-        """Try once. Call `release` afterwards, whatever came of it."""
+        """Try once. Call it, or either `wait`, from the `work` of `releasing_after`."""
         if self._name in _held:
             return False
         self._waits_for_device = not self._device.acquire()

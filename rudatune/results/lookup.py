@@ -12,9 +12,11 @@ from rudatune.log import log
 from rudatune.results.cache import Entry, ResultCache
 from rudatune.results.request import Request
 from rudatune.results.shipped import Shipped
+from rudatune.results.thread_counts import at_other_thread_counts
 from rudatune.settings import Settings
 from rudatune.store.choose import open_store
 from rudatune.store.memory import MemoryStore
+from rudatune.store.record import Address
 
 
 class State(enum.Enum):
@@ -37,6 +39,7 @@ class Results:
     def __init__(self, own_files: tuple[Traversable, ...]) -> None:
         self._own_files = own_files
         self._shipped: dict[object, Shipped] = {}
+        self._other_counts: dict[tuple[ResultCache, Address], list[Address]] = {}  # that exist
         self._caches: dict[object, ResultCache] = {}
         self._off_cache = ResultCache(MemoryStore())  # what `tune` finds in the mode "off"
 
@@ -62,7 +65,8 @@ class Results:
     def look_up(self, request: Request, *, stale_ok: bool = False, reload: bool = True) -> Lookup:
         """Runs no candidate. With `stale_ok`, a stale result ends the search as a current one does.
 
-        Without `reload` the store is not asked.
+        In `frozen` and `strict`, so does the result of the nearest thread count. Without `reload`
+        the store is not asked.
         """
         cache = self.cache(request.settings)
         wanted = (State.FOUND, State.STALE) if stale_ok else (State.FOUND,)
@@ -75,6 +79,9 @@ class Results:
             return own  # racing the edit against this winner is cheap, and beats a shipped result
         is_off = request.settings.mode == "off"
         shipped = None if is_off else self.shipped(request.settings).find(request)
+        may_be_near = stale_ok and reload and request.settings.mode in ("frozen", "strict")
+        if may_be_near and (nearest := self._look_up_nearest(request, shipped)):
+            return nearest
         return Lookup(State.FOUND, shipped) if shipped else own
 
     def pin(self, request: Request, name: str) -> Entry:
@@ -92,6 +99,22 @@ class Results:
         ranking = (name, *(other for other in record.ranking if other in checked - {name}))
         pinned = attrs.evolve(record, ranking=ranking, pinned=True, finished=True)
         return cache.save(pinned, "pinned")
+
+    def _look_up_nearest(self, request: Request, shipped: Entry | None) -> Lookup | None:
+        """The stored result of the nearest thread count, unless `shipped` is nearer."""
+        cache, address = self.cache(request.settings), request.address
+        if (stored := self._other_counts.get((cache, address))) is None:
+            others = at_other_thread_counts(address)
+            if shipped and (theirs := shipped.record.address) in (address, *others):
+                others = others[: (address, *others).index(theirs)]
+            stored = self._other_counts[cache, address] = list(cache.store.existing(others))
+        for other in stored:
+            found = _classify(cache.get(other) or cache.reload(other), request)
+            if found.state is not State.MISSING:
+                return found
+        if shipped is None:  # look again next time
+            self._other_counts.pop((cache, address), None)
+        return None
 
 
 def _classify(entry: Entry | None, request: Request) -> Lookup:

@@ -11,6 +11,7 @@ from rudatune.decision import printable
 from rudatune.log import log
 from rudatune.results.cache import Entry
 from rudatune.results.request import Request
+from rudatune.results.thread_counts import distance, model_of
 from rudatune.store.export import read_export
 from rudatune.store.record import Address, Record
 
@@ -40,7 +41,7 @@ class Shipped:
                     yield records[0], False
 
     def _matches(self, address: Address, request: Request) -> list[Record]:
-        """Those of the same model, then of the same architecture, the most alike first."""
+        """Those of the same model, then of the same architecture, each by thread count."""
         hardware, device = request.address.hardware, request.device
         found = [
             record
@@ -54,8 +55,9 @@ class Shipped:
         return sorted(
             found,
             key=lambda record: (
-                record.address.hardware != hardware,
+                model_of(record.address.hardware) != model_of(hardware),
                 device.name not in record.address.hardware,
+                distance(hardware, record.address.hardware),
                 record.address.hardware,
             ),
         )

@@ -112,15 +112,16 @@ class MissPath:
         lock = TuningLock(request, cache.store)
         if lock.is_held_by_this_thread:
             raise TuningError(f"a candidate of {request} asked to tune the key that it runs for")
-        try:
-            if lock.wait(lambda: finished() is not None, 10 * STALL_SECONDS if wait else 0):
-                earlier = cache.reload(request.address)
-                if earlier and earlier.record.shortlisted and request.settings.shortlist is None:
-                    return finished() or self._tune_locked(request, lock, force=force, widen=True)
-                return finished() or self._tune_locked(request, lock, force=force, widen=widen)
-        finally:
-            lock.release()
-        return finished()
+
+        def wait_and_tune() -> Entry | None:
+            if not lock.wait(lambda: finished() is not None, 10 * STALL_SECONDS if wait else 0):
+                return finished()
+            earlier = cache.reload(request.address)
+            if earlier and earlier.record.shortlisted and request.settings.shortlist is None:
+                return finished() or self._tune_locked(request, lock, force=force, widen=True)
+            return finished() or self._tune_locked(request, lock, force=force, widen=widen)
+
+        return lock.releasing_after(wait_and_tune)
 
     def _answer_adaptively(self, request: Request, entry: Entry | None) -> Answer:
         review = Review(request, entry, self._account, self.predictors)
@@ -142,6 +143,11 @@ class MissPath:
         lock = TuningLock(request, self._results.cache(request.settings).store)
         if lock.is_held_by_this_thread:
             return None
+        return lock.releasing_after(lambda: self._wait_and_tune(request, lock, allowance))
+
+    def _wait_and_tune(
+        self, request: Request, lock: TuningLock, allowance: Allowance | None
+    ) -> Entry | None:
         patience = 0 if allowance or request.address in self._stalled else STALL_SECONDS
         try:
             is_held = lock.wait_for_a_call(lambda: self.find(request) is not None, patience)
@@ -156,8 +162,6 @@ class MissPath:
             if isinstance(error, TuningError) or not is_out_of_memory(error):
                 raise
             self._warn("memory", f"{request} runs untuned for now: {describe_error(error)}")
-        finally:
-            lock.release()
         return None
 
     def _tune_locked(

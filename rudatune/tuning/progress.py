@@ -12,6 +12,7 @@ from rudatune.tuning.budget import Budget
 
 FIRST_MESSAGE_SECONDS = 2.0
 BETWEEN_MESSAGES_SECONDS = 5.0
+WARNING_SECONDS = 30.0
 
 
 class Monitor(Protocol):
@@ -35,10 +36,24 @@ class Progress:
         self._request, self._budget = request, budget
         self._started = time.monotonic()
         self._next_message = FIRST_MESSAGE_SECONDS
+        self._has_warned = False
         self.planned = 0
 
-    def note(self, *, tried: int, prepared: int = 0, racing: int = 0) -> None:
+    def warn_if_long(self) -> float:
+        """Once, at the level that default logging shows. Returns the seconds so far."""
         seconds = max(self._budget.elapsed, time.monotonic() - self._started)
+        if seconds > WARNING_SECONDS and not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "tuning %s has held up its call for %.0f s. Set RUDATUNE_BUDGET=SECONDS to limit "
+                "that, or tune ahead of time and run with RUDATUNE_MODE=frozen.",
+                str(self._request),
+                seconds,
+            )
+        return seconds
+
+    def note(self, *, tried: int, prepared: int = 0, racing: int = 0) -> None:
+        seconds = self.warn_if_long()
         if seconds < self._next_message:
             return
         self._next_message = seconds + BETWEEN_MESSAGES_SECONDS

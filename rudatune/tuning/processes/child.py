@@ -61,7 +61,12 @@ class Child:
         self._replies: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._is_set_up = False
         self._closing = threading.Lock()
-        threading.Thread(target=self._read_replies, name="rudatune child", daemon=True).start()
+        try:
+            threading.Thread(target=self._read_replies, name="rudatune child", daemon=True).start()
+        except RuntimeError as error:  # no more threads may start
+            self.close()
+            _stream(self._process.stdout).close()
+            raise OSError(str(error)) from None
 
     def call(
         self,

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import faulthandler
 import functools
 import os
-import select
+import selectors
 import signal
+import threading
 import time
 from collections.abc import Callable, Collection
 from typing import Any
@@ -131,16 +133,25 @@ class Isolation:
 
     def _run_in_fork(self, tunable: AnyTunable) -> Harm:
         spec, (reading, writing) = self._request.spec, os.pipe()
-        with os.fdopen(reading, "rb", 0) as replies, os.fdopen(writing, "wb", 0) as reply:
+
+        def run_and_reply() -> None:
+            _load_inputs((self._inputs, spec.read_only, spec.reset))
+            reply.write(" ".join(_run_loaded() or ["ok"]).encode(errors="replace"))
+
+        with (
+            os.fdopen(reading, "rb", 0) as replies,
+            os.fdopen(writing, "wb", 0) as reply,
+            selectors.DefaultSelector() as selector,  # `select` takes no descriptor above 1023
+        ):
+            selector.register(replies, selectors.EVENT_READ)
             if (process := os.fork()) == 0:
                 try:
                     faulthandler.disable()
                     detach_child()
                     adopt_settings(settings.configured())
                     _load_device(self._request.device)
-                    _load_inputs((self._inputs, spec.read_only, spec.reset))
                     _load_candidate(_maker_of(tunable))
-                    reply.write(" ".join(_run_loaded() or ["ok"]).encode(errors="replace"))
+                    _call_on_a_new_thread(run_and_reply)
                 finally:
                     os._exit(0)
             reply.close()
@@ -148,7 +159,7 @@ class Isolation:
             try:
                 while text is None and (left := deadline - time.monotonic()) > 0:
                     self._heartbeat()
-                    if select.select([replies], [], [], min(left, 0.25))[0]:
+                    if selector.select(min(left, 0.25)):
                         text = replies.read(4096).decode(errors="replace")
             finally:
                 if text != "":  # else it is ending by itself, and its status says how
@@ -171,6 +182,17 @@ def _maker_of(tunable: AnyTunable) -> Callable[[], Any]:
 # The rest runs in the child.
 
 _loaded: dict[str, Any] = {}
+
+
+def _call_on_a_new_thread(function: Callable[[], None]) -> None:
+    """GNU OpenMP keeps a pool for each thread. The forking thread's is gone, and would hang."""
+    thread = threading.Thread(target=contextvars.copy_context().run, args=[function])
+    try:
+        thread.start()
+    except RuntimeError:  # no more threads may start
+        function()
+    else:
+        thread.join()
 
 
 def _open(load: Callable[[Any], None], pickled: ArrayPickle) -> str | None:

@@ -6,8 +6,8 @@ import functools
 import itertools
 from collections.abc import Iterable, Mapping
 
+from rudatune.cores import usable_cores
 from rudatune.results.request import Request
-from rudatune.settings import usable_cores
 from rudatune.tunable import AnyTunable
 from rudatune.tuning.budget import Budget
 from rudatune.tuning.processes.workers import Job, Workers

@@ -32,7 +32,8 @@ class Workers:
 
     def __init__(self, count: int) -> None:
         self._count = count
-        self._changed = threading.Condition()
+        self._mutex = threading.RLock()  # entered itself: a `Condition` is not safe from interrupts
+        self._changed = threading.Condition(self._mutex)
         self._threads: list[threading.Thread] = []
         self._children: list[Child] = []
         self._queue: deque[tuple[str, Job]] = deque()
@@ -51,7 +52,7 @@ class Workers:
         `report(name, failure)` hears of each as it ends, and returns whether to start any more.
         """
         first, *others = jobs.items()
-        with self._changed:
+        with self._mutex:
             self._own.append(first)
             self._queue.extend(others)
             self._upcoming = upcoming
@@ -59,7 +60,10 @@ class Workers:
         while len(self._threads) < min(self._count - 1, len(others)):
             serve = functools.partial(self._serve_worker, len(self._threads) + 1)
             thread = threading.Thread(target=serve, name="rudatune worker", daemon=True)
-            thread.start()
+            try:
+                thread.start()
+            except RuntimeError:  # no more threads may start
+                break
             self._threads.append(thread)
         while self._step(run_here, report):
             pass
@@ -67,7 +71,7 @@ class Workers:
             self.close()
 
     def close(self) -> None:
-        with self._changed:
+        with self._mutex:
             self._is_closed = True
             self._queue.clear()
             self._changed.notify_all()
@@ -79,19 +83,20 @@ class Workers:
     def _step(self, run_here: RunHere, report: Report) -> bool:
         while self._ended:
             if not report(*self._ended.popleft()):
-                with self._changed:
+                with self._mutex:
                     self._queue.clear()
-        with self._changed:
-            if not (self._own or self._queue):
-                # One that is still starting would do so during timed runs: await it, or end it.
-                is_busy = self._running or (self._starting and self._upcoming)
-                if is_busy and not self._ended:
-                    self._changed.wait(_POLL_SECONDS)
-                return bool(is_busy or self._ended)
-            name, job = (self._own or self._queue).popleft()
-            self._job_started = started = time.monotonic()
+        with self._mutex:
+            is_idle = not (self._own or self._queue)
+            # One that is still starting would do so during timed runs: await it, or end it.
+            is_busy = self._running or (self._starting and self._upcoming) or self._ended
+            if not is_idle:
+                name, job = (self._own or self._queue).popleft()
+                self._job_started = started = time.monotonic()
+        if is_idle:
+            time.sleep(_POLL_SECONDS / 5 if is_busy else 0)
+            return bool(is_busy)
         failure = run_here(job)
-        with self._changed:
+        with self._mutex:
             self._job_started = None
             self._jobs_timed += 1
             self._seconds_timed += time.monotonic() - started
@@ -117,7 +122,7 @@ class Workers:
 
     def _start(self, worker: int) -> Child | None:
         """Waits until the work justifies it. `None` if it never does, or if jobs cannot be sent."""
-        with self._changed:
+        with self._mutex:
             while not (self._is_closed or self._is_worth_starting(worker)):
                 self._changed.wait(_POLL_SECONDS if self._queue else None)
             if self._is_closed:
@@ -127,7 +132,7 @@ class Workers:
         try:
             if (sample := next(filter(None, map(_pickled, jobs)), None)) is None:
                 return None
-            with self._changed:
+            with self._mutex:
                 if self._is_closed:
                     return None
                 self._children.append(child := Child())
@@ -136,12 +141,12 @@ class Workers:
         except (OSError, ChildDied):
             return None
         finally:
-            with self._changed:
+            with self._mutex:
                 self._starting -= 1
                 self._changed.notify_all()
 
     def _give_a_job(self, child: Child) -> bool:
-        with self._changed:
+        with self._mutex:
             self._changed.wait_for(lambda: self._is_closed or self._queue)
             if self._is_closed:
                 return False
@@ -157,7 +162,7 @@ class Workers:
             is_done = True
             raise
         finally:
-            with self._changed:
+            with self._mutex:
                 self._running -= 1
                 if is_done:
                     self._ended.append((name, failure))

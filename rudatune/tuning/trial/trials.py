@@ -89,6 +89,7 @@ class Trials:
 
     def finish(self) -> None:
         self._runner.finish()
+        self.progress.warn_if_long()
 
     def _reject(self, name: str, failure: Disqualified) -> None:
         verdict = Verdict(Trial(name, failure.status, None, failure.reason), failure.cause)

@@ -114,3 +114,33 @@ def test_a_parcel_keeps_strides_alignment_and_overlap():
 
 def test_a_parcel_swaps_the_callers_stream_for_the_default_one():
     assert ArrayPickle.of((0x7F00_0000, 3), 0x7F00_0000).open() == (0, 3)
+
+
+FORKED = """
+    import threading
+    from rudatune import LocalTuner, Tunable, TunableSet
+
+    tunables = TunableSet(lambda x, lock: 0)  # the lock cannot be pickled, so the child is a fork
+    for name, fn in ("mul", lambda x, lock: x * 2), ("add", lambda x, lock: x + x):
+        tunables = tunables.with_(Tunable(name, fn))
+    decision = LocalTuner("t", isolate=60).tune("cpu", tunables, (x, threading.Lock()))
+    print(*(trial.status for trial in decision.trials))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_fork_works_after_pytorch_has_used_its_threads(scripts):
+    pytest.importorskip("torch")
+    start = "    import torch; torch.set_num_threads(2); x = torch.ones(1 << 20).exp()"
+    assert scripts.run(start + FORKED) == "ok ok"
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_fork_works_with_over_1024_open_files(scripts):
+    start = """
+    import os, resource
+    limit = resource.RLIMIT_NOFILE
+    resource.setrlimit(limit, (2048, resource.getrlimit(limit)[1]))
+    x = len([os.open(os.devnull, os.O_RDONLY) for _ in range(1100)])"""
+    assert scripts.run(start + FORKED) == "ok ok"
