@@ -87,7 +87,7 @@ class ResultCache:
         """Those in the store, and those that it could not take. `None` is every version."""
         unsaved = {a: each.record for a, each in list(self._entries.items()) if not each.is_saved}
         yield from unsaved.values()
-        for record in self.store.records(tuner, unread=unread):
+        for record in self.store.records(tuner, None, unread):
             if version in (None, record.address.version) and record.address not in unsaved:
                 yield record
 

@@ -87,16 +87,20 @@ class RedisStore:
         self, tuner: str | None = None, key: str | None = None, unread: list[Unread] | None = None
     ) -> Iterator[Record]:
         self._catch_up_if_due()
-        unread, theirs = [] if unread is None else unread, {}
+        unread = [] if unread is None else unread
+        answered, cleared = set[str](), dict[str, State]()
         try:
-            theirs = self._scan(tuner, key, unread)
+            for name, theirs in self._scan(tuner, key, unread):
+                if theirs.record is None:
+                    cleared[name] = theirs
+                elif key in (None, theirs.record.address.key):
+                    answered.add(name)
+                    yield from self._newer_record(theirs.record.address, theirs)
         except Unavailable:
             unread.append(Unread(str(self.server.trouble)))
-        listed = [*self._files.records(tuner, key, unread), *(s.record for s in theirs.values())]
-        for address in {record.address for record in listed if record}:
-            state = newest(theirs.get(_decision_name(address)), self._copies.state(address))
-            if state and state.record and key in (None, address.key):
-                yield state.record
+        for copy in self._files.records(tuner, key, unread):
+            if (name := _decision_name(copy.address)) not in answered:
+                yield from self._newer_record(copy.address, cleared.get(name))
 
     def key_lease(self, address: Address) -> Lease:
         return RedisLease(self.server, _lease_name(address), self._files.key_lease(address))
@@ -110,6 +114,12 @@ class RedisStore:
             pass
         if self._copies.has_unsent:
             self._catch_up()
+
+    def _newer_record(self, address: Address, theirs: State | None) -> Iterator[Record]:
+        """Yields nothing if the key is cleared."""
+        mine = _after_an_older_clear(self._copies.state(address), theirs)
+        if (state := newest(theirs, mine)) and state.record:
+            yield state.record
 
     def _change(self, address: Address, record: Record | None) -> bool:
         """Whether the folder or the server has kept it."""
@@ -169,7 +179,7 @@ class RedisStore:
         """Send the unsent changes, and what a restart may have lost. False if that failed."""
         try:
             for scope, revision in self._copies.unsent_clears():  # first, as they make room
-                for state in self._scan(scope.tuner, scope.key, []).values():
+                for _, state in self._scan(scope.tuner, scope.key, []):
                     if state.record and scope.holds(state.record.address):
                         self._sync(state.record.address)
                 self._copies.drop_clear(scope, revision)
@@ -185,14 +195,16 @@ class RedisStore:
 
     def _fetch(self, address: Address) -> tuple[State | None, list[bytes]]:
         """The server's state, and its two values as read. Raises `Unavailable` or `LaterFormat`."""
-        data, revision = as_read = self._get([_decision_name(address), _revision_name(address)])
+        as_read = list(self._get([_decision_name(address), _revision_name(address)]))
         try:
-            return self._parse(_decision_name(address), data, revision), as_read
+            return self._parse(_decision_name(address), *as_read), as_read
         except Damaged:
             return None, as_read
 
-    def _scan(self, tuner: str | None, key: str | None, unread: list[Unread]) -> dict[str, State]:
-        """By name. With `key`, a value is not read if its revision's name shows another key."""
+    def _scan(
+        self, tuner: str | None, key: str | None, unread: list[Unread]
+    ) -> Iterator[tuple[str, State]]:
+        """With `key`, a value is not read if its revision's name shows another key."""
         pattern = f"rudatune:*:{'*' if tuner is None else short_digest(tuner)}:*"
         found, cursor = set[str](), None
         while cursor != 0:
@@ -207,18 +219,19 @@ class RedisStore:
         if key is not None:
             wanted = f":{short_digest(key)}:"
             pairs = [(name, other) for name, other in pairs if other == name or wanted in other]
-        values, states = self._get([name for pair in pairs for name in pair]), {}
-        for (name, _), data, revision in zip(pairs, values[::2], values[1::2], strict=True):
+        values = self._get([name for pair in pairs for name in pair])
+        for name, _ in pairs:
             try:
-                if state := self._parse(name, data, revision):
-                    states[name] = state
+                state = self._parse(name, next(values), next(values))
             except (Damaged, LaterFormat) as error:
                 unread.append(Unread(f"{name} on {self.server.name}: {error}", name[-32:]))
-        return states
+                continue
+            if state is not None:
+                yield name, state
 
-    def _get(self, names: list[str]) -> list[bytes]:
+    def _get(self, names: list[str]) -> Iterator[bytes]:
         batches = (names[start : start + _BATCH] for start in range(0, len(names), _BATCH))
-        return [value or b"" for batch in batches for value in self.server.send("MGET", *batch)]
+        return (value or b"" for batch in batches for value in self.server.send("MGET", *batch))
 
     def _parse(self, name: str, data: bytes, revision_text: bytes) -> State | None:
         """Raises `Damaged` or `LaterFormat`, after a warning."""
