@@ -38,6 +38,7 @@ class KernelSource(NamedTuple):
     rank: int  # the length of the named tuples' per-axis fields
     tensor_maps: int = 0
     resident_blocks: int = 1  # per multiprocessor; more of them leave a thread fewer registers
+    arch_specific: bool = False  # whether it needs a target such as sm_90a
 
 
 class Variant(Hashable, Protocol):
@@ -78,7 +79,7 @@ def cached_cubin(variant: Variant, folder: Path) -> Cubin:
 def compile_cubin(variant: Variant) -> Cubin:
     _log.debug("compiling %r", variant)
     text = compile_ptx(variant)
-    return Cubin(_entry(text), assemble(text, variant.element.arch))
+    return Cubin(_entry(text), assemble(text))
 
 
 def compile_ptx(variant: Variant) -> str:
@@ -93,6 +94,8 @@ def compile_ptx(variant: Variant) -> str:
             cc=capability,
             launch_bounds=(variant.threads, source.resident_blocks),
         )
+    if source.arch_specific:
+        text = re.sub(r"\.target sm_\d+\b", r"\g<0>a", text)
     # Numba mangles every parameter's type into the name, which is then too long for a profiler.
     return str(text).replace(_entry(text), f"rudatune_{source.name}")
 
@@ -101,9 +104,10 @@ def _entry(text: str) -> str:
     return str(re.findall(r"\.entry\s+([\w$]+)", text)[0])
 
 
-def assemble(text: str, arch: int) -> bytes:
+def assemble(text: str) -> bytes:
     """PTX to machine code. `-lineinfo` changes no instruction, and embeds the emulator's PTX."""
-    options = [f"-arch=sm_{arch}", "-lineinfo", "-no-cache"]
+    target = re.findall(r"\.target (sm_\w+)", text)[0]
+    options = [f"-arch={target}", "-lineinfo", "-no-cache"]
     linker = nvjitlink.create(len(options), options)
     try:
         data = text.encode()

@@ -19,7 +19,7 @@ from rudatune.kernels.cuda.compiler import KernelSource
 from rudatune.kernels.cuda.elements import Element, accum_dtype, chunk_length
 from rudatune.kernels.cuda.parameters import Divisor, Int32, ceil_div, divide, divisor, unravel
 from rudatune.kernels.cuda.plans import Gpu, LaunchPlan, View
-from rudatune.kernels.cuda.repack import chunked, kernel_output, plan_split_k, unpack_output
+from rudatune.kernels.cuda.repack import chunked, kernel_output, limit_splits, unpack_output
 from rudatune.kernels.cuda.tracing import Value, constant, minimum, traced
 from rudatune.kernels.cuda.window import Axis
 from rudatune.kernels.tasks import ConvPass, ConvTask, DType
@@ -285,10 +285,10 @@ def _plan_wgrad(
     threads_each = math.prod(padded) // chunk_length(task.dtype)
     room = plan.gpu.multiprocessors * _THREADS_TO_FILL // threads_each
     least = ceil_div(strips * variant.strip, _MAX_SPLIT_PIXELS)
-    splits, each = plan_split_k(weights, strips, max(least, min(room, strips // _MIN_SPLIT_STRIPS)))
+    splits = limit_splits(weights, max(least, min(room, strips // _MIN_SPLIT_STRIPS)))
     output = plan.scratch((splits, *padded), accum_dtype(task.dtype))
     shape = _shape(task, variant.strip, x, output, out_grad)._replace(threads=splits * threads_each)
-    cut = SplitK(divisor(math.prod(task.problem.kernel)), strips, each)
+    cut = SplitK(divisor(math.prod(task.problem.kernel)), strips, ceil_div(strips, splits))
     plan.launch(variant, ceil_div(shape.threads, _THREADS), (x, out_grad, output), shape, cut)
     unpack_output(plan, output, weights)
 

@@ -1,12 +1,15 @@
-"""The references: one thread for each result, any strides, 64-bit indices, float64 sums.
+"""The references: any strides, 64-bit indices, float64 sums, and no workspace.
 
 They follow the definitions, and share no index arithmetic with the kernels that they check.
+Each result's sum is an outer loop (over taps, or wgrad's pixels) of dot products. One thread
+computes it, or several where that coalesces the loads or the sum is very long. A large problem is
+cut into several launches, so that none runs long enough to trip a display's watchdog.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import attrs
@@ -16,13 +19,19 @@ from rudatune.kernels.cuda import instructions as isa
 from rudatune.kernels.cuda import window
 from rudatune.kernels.cuda.compiler import KernelSource
 from rudatune.kernels.cuda.elements import Element
+from rudatune.kernels.cuda.instructions import WARP, Shared
 from rudatune.kernels.cuda.matrices import matrices
 from rudatune.kernels.cuda.parameters import Int64, ceil_div
-from rudatune.kernels.cuda.plans import Gpu, LaunchPlan, fit_leading_axes
-from rudatune.kernels.cuda.tracing import Value, constant, ptx, traced
+from rudatune.kernels.cuda.plans import Gpu, LaunchPlan, View, fit_leading_axes
+from rudatune.kernels.cuda.tracing import Value, constant, ptx, shared_memory, traced
 from rudatune.kernels.tasks import ConvTask, MatmulTask
 
-_THREADS = 128
+MAX_LAUNCH_TERMS = 2**31  # multiply-adds; about 0.1 s of float64 on a small GPU
+MAX_THREAD_TERMS = 2**16  # a longer sum is shared, by up to a whole block
+
+_THREADS = 256
+_MIN_DOT_TERMS = 4  # for each thread, where threads share a dot product to coalesce their loads
+_TERMS_PER_RESULT = 16  # what finding a result's addresses is counted as
 _SPATIAL_AXES = 3
 _BATCH_AXES = 3
 
@@ -51,7 +60,8 @@ class SpatialAxis(NamedTuple):
 
 
 class ConvShape(NamedTuple):
-    results: Int64
+    """The sizes and strides of any convolution pass."""
+
     images: SharedAxis
     groups: SharedAxis
     in_channels: SharedAxis  # of one group
@@ -61,20 +71,31 @@ class ConvShape(NamedTuple):
 
 
 class MatmulShape(NamedTuple):
-    results: Int64
+    """The sizes and strides of a batched matmul."""
+
     batch: tuple[SharedAxis, ...]
     m: SharedAxis
     n: SharedAxis
     k: SharedAxis
 
 
-class Primitives(NamedTuple):
-    """The device functions that depend on the dtype. `dot` runs along one axis of two arrays."""
+class ThreadLayout(NamedTuple):
+    """The results of one launch. A thread's index in its block is `[outer, result, inner]`."""
 
-    thread: Any
+    first: Int64
+    end: Int64
+    outer: Int64  # threads that share a result's outer loop
+    results: Int64  # of one block
+    inner: Int64  # threads that share a dot product
+
+
+class Primitives(NamedTuple):
+    """The device functions that the four kernels share."""
+
+    locate: Any
     load: Any
     dot: Any
-    store: Any
+    finish: Any
 
 
 @attrs.frozen
@@ -84,14 +105,14 @@ class Fallback:
     operation: str  # a convolution pass, or matmul
     element: Element
     threads = _THREADS
-    shared_bytes = 0
+    shared_bytes = _THREADS * 8
 
     def source(self) -> KernelSource:
         kernel = _KERNELS[self.operation](_primitives(self.element))
         name = f"{self.operation}_fallback"
         if self.operation == "matmul":
-            return KernelSource(name, kernel, 3, (MatmulShape,), _BATCH_AXES)
-        return KernelSource(name, kernel, 4, (ConvShape,), _SPATIAL_AXES)
+            return KernelSource(name, kernel, 3, (MatmulShape, ThreadLayout), _BATCH_AXES)
+        return KernelSource(name, kernel, 4, (ConvShape, ThreadLayout), _SPATIAL_AXES)
 
 
 def _device_function(function: Callable[..., Any]) -> Any:
@@ -102,16 +123,15 @@ _inside = _device_function(lambda axis, position: 0 <= position < axis.in_size)
 
 
 def _primitives(element: Element) -> Primitives:
-    @traced
-    def thread() -> Value:
-        return isa.block_index().wide() * _THREADS + isa.thread_index().wide()
+    float64 = Element("float64", element.arch)
+    indices = traced(lambda: (isa.block_index().wide(), isa.thread_index().wide()))
 
     @traced
     def load(address: Value) -> Value:
         number = element.load(address, constant(True, "b"))
-        return (
-            number if element.size == 8 else ptx("cvt.f64.f32 $0, $1;", "d", number, pure=True)[0]
-        )
+        if element.size < 8:
+            (number,) = ptx("cvt.f64.f32 $0, $1;", "d", number, pure=True)
+        return number
 
     @traced
     def store(address: Value, number: Value) -> None:
@@ -119,24 +139,56 @@ def _primitives(element: Element) -> Primitives:
             (number,) = ptx("cvt.rn.f32.f64 $0, $1;", "f", number, pure=True)
         element.store(address, number, constant(True, "b"))
 
+    @traced
+    def publish(total: Value) -> None:
+        isa.store_shared(Shared(shared_memory() + isa.thread_index() * 8), float64.encode([total]))
+        isa.sync_block()
+
+    @traced
+    def total_of(thread: Value) -> Value:
+        return float64.decode(isa.load_shared(Shared(shared_memory() + thread.narrow() * 8), 2))[0]
+
     @_device_function
-    def dot(left: int, left_stride: int, right: int, right_stride: int, length: int) -> float:
+    def locate(layout: ThreadLayout) -> Any:
+        """The result's index, and this thread's place among its outer and its inner threads."""
+        block, thread = indices()
+        rest, inner = divmod(thread, layout.inner)
+        outer, result = divmod(rest, layout.results)
+        # Threads past the end repeat the last result, so that all of them reach the barrier.
+        return min(layout.first + block * layout.results + result, layout.end - 1), outer, inner
+
+    @_device_function
+    def dot(left: int, right: int, strides: Any, begin: int, end: int, step: int) -> float:
         total = 0.0
-        for index in range(length):
-            total += load(left + index * left_stride) * load(right + index * right_stride)
+        while begin < end:
+            total += load(left + begin * strides[0]) * load(right + begin * strides[1])
+            begin += step
         return total
 
-    return Primitives(thread, load, dot, store)
+    @_device_function
+    def finish(layout: ThreadLayout, address: int, total: float) -> None:
+        """The first of a result's threads adds up their totals, in a fixed order, and stores."""
+        block, thread = indices()
+        publish(total)
+        result, inner = divmod(thread, layout.inner)
+        if inner == 0 and result < min(
+            layout.results, layout.end - layout.first - block * layout.results
+        ):
+            total = 0.0
+            for outer in range(layout.outer):
+                for other in range(layout.inner):
+                    total += total_of(outer * layout.results * layout.inner + thread + other)
+            store(address, total)
+
+    return Primitives(locate, load, dot, finish)
 
 
 def _forward(primitives: Primitives) -> Callable[..., None]:
-    thread, load, dot, store = primitives
+    locate, load, dot, finish = primitives
 
-    def forward(x: int, weights: int, bias: int, y: int, shape: ConvShape) -> None:
+    def forward(x: int, weights: int, bias: int, y: int, shape: ConvShape, layout: Any) -> None:
         # x: [N, D, H, W, G, C_in]; weights: [G, C_out, kD, kH, kW, C_in]; y: [N, D, H, W, G, C_out]
-        index = thread()
-        if index >= shape.results:
-            return
+        index, outer, inner = locate(layout)
         depth, height, width = shape.spatial
         index, channel = divmod(index, shape.out_channels.length)
         index, group = divmod(index, shape.groups.length)
@@ -146,28 +198,30 @@ def _forward(primitives: Primitives) -> Callable[..., None]:
         x += image * shape.images.first + group * shape.groups.first
         weights += group * shape.groups.second + channel * shape.out_channels.second
         summed, total = shape.in_channels, 0.0
-        if bias:
+        strides = summed.first, summed.second
+        if bias and outer + inner == 0:
             total = load(bias + (group * shape.out_channels.length + channel) * shape.bias_stride)
-        for tap_d in range(depth.kernel):
+        while outer < depth.kernel * height.kernel * width.kernel:
+            rest, tap_w = divmod(outer, width.kernel)
+            tap_d, tap_h = divmod(rest, height.kernel)
             d = out_d * depth.stride + tap_d * depth.dilation - depth.padding
-            for tap_h in range(height.kernel):
-                h = out_h * height.stride + tap_h * height.dilation - height.padding
-                for tap_w in range(width.kernel):
-                    w = out_w * width.stride + tap_w * width.dilation - width.padding
-                    if _inside(depth, d) and _inside(height, h) and _inside(width, w):
-                        pixel = x + d * depth.x_stride + h * height.x_stride + w * width.x_stride
-                        tap = weights + tap_d * depth.weight_stride
-                        tap += tap_h * height.weight_stride + tap_w * width.weight_stride
-                        total += dot(pixel, summed.first, tap, summed.second, summed.length)
+            h = out_h * height.stride + tap_h * height.dilation - height.padding
+            w = out_w * width.stride + tap_w * width.dilation - width.padding
+            if _inside(depth, d) and _inside(height, h) and _inside(width, w):
+                pixel = x + d * depth.x_stride + h * height.x_stride + w * width.x_stride
+                tap = weights + tap_d * depth.weight_stride
+                tap += tap_h * height.weight_stride + tap_w * width.weight_stride
+                total += dot(pixel, tap, strides, inner, summed.length, layout.inner)
+            outer += layout.outer
         y += image * shape.images.third + group * shape.groups.third
         y += out_d * depth.y_stride + out_h * height.y_stride + out_w * width.y_stride
-        store(y + channel * shape.out_channels.third, total)
+        finish(layout, y + channel * shape.out_channels.third, total)
 
     return forward
 
 
 def _dgrad(primitives: Primitives) -> Callable[..., None]:
-    thread, _, dot, store = primitives
+    locate, _, dot, finish = primitives
 
     @_device_function
     def reached_from(axis: SpatialAxis, position: int, tap: int) -> Any:
@@ -175,11 +229,9 @@ def _dgrad(primitives: Primitives) -> Callable[..., None]:
         out, remainder = divmod(position + axis.padding - tap * axis.dilation, axis.stride)
         return out if remainder == 0 and 0 <= out < axis.out_size else -1
 
-    def dgrad(x: int, weights: int, bias: int, y: int, shape: ConvShape) -> None:
+    def dgrad(x: int, weights: int, bias: int, y: int, shape: ConvShape, layout: Any) -> None:
         # As in forward, but x is written: it and y are gradients.
-        index = thread()
-        if index >= shape.results:
-            return
+        index, outer, inner = locate(layout)
         depth, height, width = shape.spatial
         index, channel = divmod(index, shape.in_channels.length)
         index, group = divmod(index, shape.groups.length)
@@ -189,32 +241,32 @@ def _dgrad(primitives: Primitives) -> Callable[..., None]:
         y += image * shape.images.third + group * shape.groups.third
         weights += group * shape.groups.second + channel * shape.in_channels.second
         summed, total = shape.out_channels, 0.0
-        for tap_d in range(depth.kernel):
+        strides = summed.third, summed.second
+        while outer < depth.kernel * height.kernel * width.kernel:
+            rest, tap_w = divmod(outer, width.kernel)
+            tap_d, tap_h = divmod(rest, height.kernel)
             d = reached_from(depth, in_d, tap_d)
-            for tap_h in range(height.kernel):
-                h = reached_from(height, in_h, tap_h)
-                for tap_w in range(width.kernel):
-                    w = reached_from(width, in_w, tap_w)
-                    if min(d, h, w) >= 0:
-                        pixel = y + d * depth.y_stride + h * height.y_stride + w * width.y_stride
-                        tap = weights + tap_d * depth.weight_stride
-                        tap += tap_h * height.weight_stride + tap_w * width.weight_stride
-                        total += dot(pixel, summed.third, tap, summed.second, summed.length)
+            h = reached_from(height, in_h, tap_h)
+            w = reached_from(width, in_w, tap_w)
+            if min(d, h, w) >= 0:
+                pixel = y + d * depth.y_stride + h * height.y_stride + w * width.y_stride
+                tap = weights + tap_d * depth.weight_stride
+                tap += tap_h * height.weight_stride + tap_w * width.weight_stride
+                total += dot(pixel, tap, strides, inner, summed.length, layout.inner)
+            outer += layout.outer
         x += image * shape.images.first + group * shape.groups.first
         x += in_d * depth.x_stride + in_h * height.x_stride + in_w * width.x_stride
-        store(x + channel * shape.in_channels.first, total)
+        finish(layout, x + channel * shape.in_channels.first, total)
 
     return dgrad
 
 
 def _wgrad(primitives: Primitives) -> Callable[..., None]:
-    thread, _, dot, store = primitives
+    locate, _, dot, finish = primitives
 
-    def wgrad(x: int, weights: int, bias: int, y: int, shape: ConvShape) -> None:
+    def wgrad(x: int, weights: int, bias: int, y: int, shape: ConvShape, layout: Any) -> None:
         # As in forward, but the weights are written: they and y are gradients.
-        index = thread()
-        if index >= shape.results:
-            return
+        index, outer, inner = locate(layout)
         depth, height, width = shape.spatial
         index, in_channel = divmod(index, shape.in_channels.length)
         index, tap_w = divmod(index, width.kernel)
@@ -224,38 +276,39 @@ def _wgrad(primitives: Primitives) -> Callable[..., None]:
         x += group * shape.groups.first + in_channel * shape.in_channels.first
         y += group * shape.groups.third + out_channel * shape.out_channels.third
         summed, total = shape.images, 0.0
-        for out_d in range(depth.out_size):
+        strides = summed.first, summed.third
+        while outer < depth.out_size * height.out_size * width.out_size:
+            rest, out_w = divmod(outer, width.out_size)
+            out_d, out_h = divmod(rest, height.out_size)
             d = out_d * depth.stride + tap_d * depth.dilation - depth.padding
-            for out_h in range(height.out_size):
-                h = out_h * height.stride + tap_h * height.dilation - height.padding
-                for out_w in range(width.out_size):
-                    w = out_w * width.stride + tap_w * width.dilation - width.padding
-                    if _inside(depth, d) and _inside(height, h) and _inside(width, w):
-                        pixel = x + d * depth.x_stride + h * height.x_stride + w * width.x_stride
-                        grad = y + out_d * depth.y_stride
-                        grad += out_h * height.y_stride + out_w * width.y_stride
-                        total += dot(pixel, summed.first, grad, summed.third, summed.length)
+            h = out_h * height.stride + tap_h * height.dilation - height.padding
+            w = out_w * width.stride + tap_w * width.dilation - width.padding
+            if _inside(depth, d) and _inside(height, h) and _inside(width, w):
+                pixel = x + d * depth.x_stride + h * height.x_stride + w * width.x_stride
+                grad = y + out_d * depth.y_stride + out_h * height.y_stride + out_w * width.y_stride
+                total += dot(pixel, grad, strides, inner, summed.length, layout.inner)
+            outer += layout.outer
         weights += group * shape.groups.second + out_channel * shape.out_channels.second
         weights += tap_d * depth.weight_stride + tap_h * height.weight_stride
-        store(weights + tap_w * width.weight_stride + in_channel * shape.in_channels.second, total)
+        weights += tap_w * width.weight_stride + in_channel * shape.in_channels.second
+        finish(layout, weights, total)
 
     return wgrad
 
 
 def _matmul(primitives: Primitives) -> Callable[..., None]:
-    thread, _, dot, store = primitives
+    locate, _, dot, finish = primitives
 
-    def matmul(a: int, b: int, out: int, shape: MatmulShape) -> None:
+    def matmul(a: int, b: int, out: int, shape: MatmulShape, layout: Any) -> None:
         # a: [*batch, m, k]; b: [*batch, k, n]; out: [*batch, m, n]
-        index = thread()
-        if index >= shape.results:
-            return
+        index, _, inner = locate(layout)
         for axis in (shape.n, shape.m, shape.batch[2], shape.batch[1], shape.batch[0]):
             index, position = divmod(index, axis.length)
             a += position * axis.first
             b += position * axis.second
             out += position * axis.third
-        store(out, dot(a, shape.k.first, b, shape.k.second, shape.k.length))
+        strides = shape.k.first, shape.k.second
+        finish(layout, out, dot(a, b, strides, inner, shape.k.length, layout.inner))
 
     return matmul
 
@@ -275,7 +328,6 @@ def plan_conv_fallback(gpu: Gpu, task: ConvTask) -> LaunchPlan:
         )
     )
     shape = ConvShape(
-        results=math.prod(task.out.shape),
         images=SharedAxis(x.shape[0], x.strides[0], 0, y.strides[0]),
         groups=SharedAxis(x.shape[-2], x.strides[-2], weights.strides[0], y.strides[-2]),
         in_channels=SharedAxis(x.shape[-1], x.strides[-1], weights.strides[-1], 0),
@@ -283,8 +335,15 @@ def plan_conv_fallback(gpu: Gpu, task: ConvTask) -> LaunchPlan:
         spatial=spatial,
         bias_stride=task.bias.strides[0] if task.bias else 0,
     )
+    taps = math.prod(task.problem.kernel)
+    terms = {
+        "forward": (taps, x.shape[-1]),
+        "dgrad": (taps, y.shape[-1]),
+        "wgrad": (math.prod(task.problem.out_spatial), x.shape[0]),
+    }[task.conv_pass]
     plan, variant = LaunchPlan(gpu), Fallback(task.conv_pass, Element(task.dtype, gpu.arch))
-    plan.launch(variant, ceil_div(shape.results, _THREADS), (x, weights, bias, y), shape)
+    along_dot = task.conv_pass == "forward" and weights.strides[-1] == weights.itemsize
+    _launch(plan, variant, (x, weights, bias, y), shape, task.out.shape, terms, along_dot)
     return plan
 
 
@@ -293,11 +352,39 @@ def plan_matmul_fallback(gpu: Gpu, task: MatmulTask) -> LaunchPlan:
     for a, b, out in fit_leading_axes(matrices(task), 2, _BATCH_AXES):
         axes = zip(out.shape, a.strides, b.strides, out.strides, strict=True)
         shape = MatmulShape(
-            results=math.prod(out.shape),
             batch=tuple(SharedAxis(*axis) for axis in axes)[:_BATCH_AXES],
             m=SharedAxis(task.m, a.strides[-2], 0, out.strides[-2]),
             n=SharedAxis(task.n, 0, b.strides[-2], out.strides[-1]),
             k=SharedAxis(task.k, a.strides[-1], b.strides[-1], 0),
         )
-        plan.launch(variant, ceil_div(shape.results, _THREADS), (a, b, out), shape)
+        _launch(
+            plan, variant, (a, b, out), shape, out.shape, (1, task.k), b.strides[-1] == b.itemsize
+        )
     return plan
+
+
+def _launch(
+    plan: LaunchPlan,
+    variant: Fallback,
+    operands: Sequence[View | None],
+    shape: tuple[Any, ...],
+    out_shape: Sequence[int],
+    terms: tuple[int, int],
+    along_dot: bool,
+) -> None:
+    """`terms` are the lengths of the outer loop and of a dot product.
+
+    `along_dot` says that the second operand is contiguous along the dot product, and not from one
+    result to the next, so that its loads coalesce only if adjacent threads share a dot product.
+    """
+    (dots, length), outer, inner = terms, 1, 1
+    while along_dot and inner < WARP and 2 * inner * _MIN_DOT_TERMS <= length:
+        inner *= 2
+    while outer * inner < _THREADS and dots * length > MAX_THREAD_TERMS * outer * inner:
+        outer, inner = (2 * outer, inner) if 2 * outer <= dots else (outer, 2 * inner)
+    results, per_block = math.prod(out_shape), _THREADS // (outer * inner)
+    block_terms = per_block * (dots * length + _TERMS_PER_RESULT)
+    per_launch = per_block * max(1, MAX_LAUNCH_TERMS // block_terms)
+    for first in range(0, results, per_launch):
+        layout = ThreadLayout(first, min(results, first + per_launch), outer, per_block, inner)
+        plan.launch(variant, ceil_div(layout.end - first, per_block), operands, shape, layout)

@@ -12,6 +12,7 @@ from rudatune.kernels.cuda.tracing import Value, call_nvvm, constant, ptx
 
 CHUNK = 16
 WARP = 32
+WARPGROUP = 4 * WARP
 
 # One `try_wait` lasts from tens of cycles up to the hardware's time limit. After this many the
 # kernel traps, so that a lost copy is an error and not a hang.
@@ -77,6 +78,15 @@ def sync_block() -> None:
     ptx("bar.sync 0;")
 
 
+def sync_threads(count: int) -> None:
+    """A barrier for `count` of the block's threads, in whole warps."""
+    ptx(f"bar.sync 1, {count};")
+
+
+def shuffle_from_lane_0(word: Value) -> Value:
+    return ptx("shfl.sync.idx.b32 $0, $1, 0, 31, 0xffffffff;", "r", word)[0]
+
+
 def shuffle_xor(word: Value, lane_mask: int) -> Value:
     """The `word` of the lane `lane ^ lane_mask`."""
     return ptx(f"shfl.sync.bfly.b32 $0, $1, {lane_mask}, 31, 0xffffffff;", "r", word)[0]
@@ -101,8 +111,12 @@ def cp_async_wait(still_pending: int) -> None:
     ptx(f"cp.async.wait_group {still_pending};")
 
 
-def mbarrier_init(barrier: Value) -> None:
-    ptx("mbarrier.init.shared::cta.b64 [$0], 1;", "", barrier)
+def mbarrier_init(barrier: Value, arrivals: int) -> None:
+    ptx(f"mbarrier.init.shared::cta.b64 [$0], {arrivals};", "", barrier)
+
+
+def mbarrier_arrive(barrier: Value, condition: Value) -> None:
+    ptx("@$1 mbarrier.arrive.shared::cta.b64 _, [$0];", "", barrier, condition)
 
 
 def fence_proxy_async() -> None:
@@ -127,6 +141,10 @@ def mbarrier_wait(barrier: Value, parity: Value) -> None:
         "}"
     )
     ptx(text, "", barrier, parity)
+
+
+def prefetch_tensor_map(tensor_map: Value) -> None:
+    ptx("prefetch.tensormap [$0];", "", tensor_map)
 
 
 def tma_load(
@@ -159,8 +177,10 @@ def ldmatrix(address: Shared, *, transposed: bool) -> list[Value]:
     return ptx(text, "rrrr", address.base)
 
 
-def round_to_tf32(word: Value) -> Value:
-    return ptx("cvt.rna.tf32.f32 $0, $1;", "r", word.bits_as("f"), pure=True)[0]
+def round_to_tf32(word: Value, arch: int) -> Value:
+    """To nearest. Only ties-to-even is one machine instruction, and it needs sm_90."""
+    rounding = "rn" if arch >= 90 else "rna"
+    return ptx(f"cvt.{rounding}.tf32.f32 $0, $1;", "r", word.bits_as("f"), pure=True)[0]
 
 
 def mma(
@@ -172,6 +192,37 @@ def mma(
         groups.append(_registers(first, len(registers)))
         first += len(registers)
     return ptx(f"{instruction} {', '.join(groups)};", "f" * len(accum), *a, *b, *accum)
+
+
+def wgmma(
+    instruction: str, a: Value, b: Value, accum: Sequence[Value], transposed: tuple[bool, bool]
+) -> list[Value]:
+    """Starts `accum += a @ b` across the warpgroup. `a` and `b` are matrix descriptors.
+
+    The accumulators are updated in place: copying them in makes ptxas wait for each `wgmma`.
+    """
+    count, flags = len(accum), ", ".join(str(int(flag)) for flag in transposed)
+    operands = f"{_registers(0, count)}, ${2 * count}, ${2 * count + 1}, keep, 1, 1, {flags}"
+    text = f"{{ .reg .pred keep; setp.ne.b32 keep, 1, 0; {instruction} {operands}; }}"
+    return ptx(text, "f" * count, *accum, a, b, in_place=True)
+
+
+def wgmma_fence() -> None:
+    """Orders earlier register accesses before the `wgmma`s that follow."""
+    ptx("wgmma.fence.sync.aligned;")
+
+
+def wgmma_commit() -> None:
+    ptx("wgmma.commit_group.sync.aligned;")
+
+
+def wgmma_wait(still_pending: int) -> None:
+    ptx(f"wgmma.wait_group.sync.aligned {still_pending};")
+
+
+def pin_registers(numbers: Sequence[Value]) -> list[Value]:
+    """No instruction, but LLVM moves no use or definition of `numbers` across this point."""
+    return ptx("", "f" * len(numbers), *numbers, in_place=True)
 
 
 def wmma_load(instruction: str, address: Shared, pitch: int, words: int) -> list[Value]:

@@ -163,7 +163,7 @@ def _step_with_tensor_maps(planned: Launch, kernel: Any) -> Run:
             *[addresses[buffer] + offset for buffer, offset in planned.pointers]
         )
         first = ctypes.addressof(pointers)
-        places = [each.getPtr() for each in maps], range(first, first + 8 * len(pointers), 8)
+        places = map(ctypes.addressof, maps), range(first, first + 8 * len(pointers), 8)
         table = bytearray(head.pack(*places[0], *places[1]) + scalar_addresses)
         table_address = ctypes.addressof(ctypes.c_char.from_buffer(table))
         checked(driver.cuLaunchKernel(function, *geometry, stream, table_address, 0))

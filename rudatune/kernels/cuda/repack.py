@@ -174,19 +174,19 @@ def unpack_output(plan: LaunchPlan, output: View, out: View) -> None:
     _reduce(plan, output, out)
 
 
-def plan_split_k(out: View, steps: int, wanted: int) -> tuple[int, int]:
-    """Cuts a sum of `steps` into about `wanted` splits. Returns their count and the steps of each.
-
-    The last splits may be empty.
-    """
+def limit_splits(out: View, wanted: int) -> int:
+    """The most splits, up to `wanted`, that the workspace and the reduction allow for `out`."""
     line = round_up(out.shape[-1], chunk_length(out.dtype))
     split_bytes = math.prod(out.shape[:-1]) * line * ITEMSIZE[accum_dtype(out.dtype)]
-    splits = max(1, min(wanted, steps, _MAX_SPLITS, _MAX_SPLITS_BYTES // split_bytes))
-    if splits > _FAN_IN:  # two rounds need a count with a large factor
-        splits -= splits % (8 if splits < 8 * _FAN_IN else _FAN_IN)
-        return splits, ceil_div(steps, splits)
-    each = ceil_div(steps, splits)
-    return ceil_div(steps, each), each
+    return reducible_splits(max(1, min(wanted, _MAX_SPLITS_BYTES // split_bytes)))
+
+
+def reducible_splits(wanted: int) -> int:
+    """Rounds down to a count that has a large factor, where it takes two rounds to reduce."""
+    splits = min(wanted, _MAX_SPLITS)
+    return (
+        splits if splits <= _FAN_IN else splits - splits % (8 if splits < 8 * _FAN_IN else _FAN_IN)
+    )
 
 
 def _reduce(plan: LaunchPlan, splits: View, out: View) -> None:

@@ -15,7 +15,7 @@ import attrs
 from rudatune.kernels.cuda import instructions as isa
 from rudatune.kernels.cuda.compiler import KernelSource
 from rudatune.kernels.cuda.elements import Element
-from rudatune.kernels.cuda.gemm.index_map import GemmProblem
+from rudatune.kernels.cuda.gemm.index_map import GemmProblem, take_split
 from rudatune.kernels.cuda.gemm.matmul_map import (
     BATCH_AXES,
     MatmulShape,
@@ -26,7 +26,7 @@ from rudatune.kernels.cuda.instructions import WARP
 from rudatune.kernels.cuda.matrices import fold_batch_into_rows, matrices, runs_along_k
 from rudatune.kernels.cuda.parameters import Divisor, Int32, ceil_div, divisor, unravel
 from rudatune.kernels.cuda.plans import Gpu, LaunchPlan, fit_leading_axes, require_32_bit_indices
-from rudatune.kernels.cuda.repack import chunked, kernel_output, plan_split_k, unpack_output
+from rudatune.kernels.cuda.repack import chunked, kernel_output, limit_splits, unpack_output
 from rudatune.kernels.cuda.tracing import Value, traced
 from rudatune.kernels.tasks import MatmulTask
 
@@ -43,11 +43,12 @@ class WarpGrid(NamedTuple):
 
     m: Int32
     n: Int32
+    splits: Divisor
     row_tiles: Divisor
     column_tiles: Divisor
     warps: Int32
     out_column_stride: Int32
-    is_split: Int32
+    split_stride: Int32
 
 
 class ThreadWork(NamedTuple):
@@ -104,12 +105,13 @@ class Skinny:
     def _locate(self, grid: WarpGrid, shape: MatmulShape) -> tuple[ThreadWork, Value]:
         warp = isa.block_index() * _WARPS + isa.thread_index() // WARP
         lane = isa.thread_index() % WARP
-        index, column_tile, row_tile = unravel(warp, [grid.column_tiles, grid.row_tiles])
+        lengths = grid.splits, grid.column_tiles, grid.row_tiles
+        index, split, column_tile, row_tile = unravel(warp, lengths)
+        problem = locate_problem(shape, index)
+        problem = take_split(problem, split, grid.splits, grid.split_stride, self.step)
         column = column_tile * self.columns + lane % self.column_lanes * self.lane_columns
         k = lane // self.column_lanes * self.element.per_chunk
-        return ThreadWork(
-            locate_problem(shape, index), row_tile * self.rows, column, k
-        ), warp < grid.warps
+        return ThreadWork(problem, row_tile * self.rows, column, k), warp < grid.warps
 
     def _add_step(
         self,
@@ -164,8 +166,8 @@ class Skinny:
                 place = (work.problem.out_offset + place).wide()
                 valid = work.k.equals(0) & (row < grid.m) & (column < grid.n)
                 if splits != result:
-                    splits.store(out + place * splits.size, total, valid & (grid.is_split > 0))
-                    valid &= grid.is_split.equals(0)
+                    splits.store(out + place * splits.size, total, valid & (grid.splits.value > 1))
+                    valid &= grid.splits.value.equals(1)
                 result.store(out + place * result.size, total, valid)
 
     def _add_lanes(self, total: Value) -> Value:
@@ -191,15 +193,15 @@ def plan_skinny(gpu: Gpu, rows: int, task: MatmulTask) -> LaunchPlan:
     steps = ceil_div(task.k, variant.step)
     room = gpu.multiprocessors * _WARPS_TO_FILL // (math.prod(batch) * row_tiles * column_tiles)
     wanted = max(min(room, steps // _MIN_SPLIT_STEPS), ceil_div(steps, _MAX_SPLIT_STEPS))
-    splits, steps_each = plan_split_k(out, steps, wanted)
+    splits = limit_splits(out, wanted)
     output = kernel_output(plan, out, splits) if splits > 1 else out.with_axes(0, 1)
 
     for piece in fit_leading_axes([a, b, output.first()], 2, BATCH_AXES):
-        split_k, unit = steps_each * variant.step, output.itemsize
-        shape = matmul_shape(piece, output.strides[0], task.k, split_k, out_unit=unit)
+        unit = output.itemsize
+        shape = matmul_shape(piece, task.k, out_unit=unit)
         warps = splits * math.prod(piece[2].shape[:-2]) * row_tiles * column_tiles
-        tiles = divisor(row_tiles), divisor(column_tiles)
-        grid = WarpGrid(m, n, *tiles, warps, output.strides[-1] // unit, is_split=splits > 1)
+        tiles = divisor(splits), divisor(row_tiles), divisor(column_tiles)
+        grid = WarpGrid(m, n, *tiles, warps, output.strides[-1] // unit, output.strides[0] // unit)
         plan.launch(variant, ceil_div(warps, _WARPS), piece, grid, shape)
     unpack_output(plan, output, out)
     return plan

@@ -105,6 +105,9 @@ class Value:
     def wide(self) -> Value:
         return Value(_builder.get().sext(self.llvm, ir.IntType(64)))
 
+    def narrow(self) -> Value:
+        return Value(_builder.get().trunc(self.llvm, ir.IntType(32)))
+
     def bits_as(self, kind: str) -> Value:
         return Value(_builder.get().bitcast(self.llvm, _KINDS[kind][0]))
 
@@ -135,6 +138,11 @@ def minimum(left: Value, right: Value | int) -> Value:
     return select(left < right, left, right)
 
 
+def join_words(low: Value, high: int) -> Value:
+    """The 64-bit value with these 32-bit halves."""
+    return Value(_builder.get().zext(low.llvm, ir.IntType(64))) | high << 32
+
+
 @contextlib.contextmanager
 def when(condition: Value) -> Iterator[None]:
     """A branch. Values made inside it do not outlive it."""
@@ -150,10 +158,13 @@ def call_nvvm(name: str, *arguments: Value) -> Value:
     return Value(builder.call(function, [_llvm(argument, "r") for argument in arguments]))
 
 
-def ptx(text: str, results: str = "", *operands: Value, pure: bool = False) -> list[Value]:
+def ptx(
+    text: str, results: str = "", *operands: Value, pure: bool = False, in_place: bool = False
+) -> list[Value]:
     """Inline PTX. `results` has a kind per result; `$0`, `$1`, … count results, then operands.
 
-    A statement that is not `pure` keeps its place among the others.
+    A statement that is not `pure` keeps its place among the others. With `in_place`, the first
+    operands are tied to the results: each is in the same register as its result.
     """
     builder = _builder.get()
     text, operands = _pass_predicates_as_words(text, len(results), operands)
@@ -162,7 +173,8 @@ def ptx(text: str, results: str = "", *operands: Value, pure: bool = False) -> l
         returned = ir.LiteralStructType(result_types)
     else:
         returned = result_types[0] if results else ir.VoidType()
-    constraints = [f"={kind}" for kind in results] + [operand.kind for operand in operands]
+    tied = [str(index) for index in range(len(results) * in_place)]
+    constraints = [f"={kind}" for kind in results] + tied + [x.kind for x in operands[len(tied) :]]
     statement = ir.InlineAsm(
         ir.FunctionType(returned, [operand.llvm.type for operand in operands]),
         text,

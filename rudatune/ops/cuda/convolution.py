@@ -16,17 +16,20 @@ from rudatune.kernels.cuda.elements import Element, chunk_length
 from rudatune.kernels.cuda.fallback import Fallback, plan_conv_fallback
 from rudatune.kernels.cuda.gemm.catalog import TILES, gemm_config
 from rudatune.kernels.cuda.gemm.conv_plans import conv_variant, plan_conv
-from rudatune.kernels.cuda.gemm.main_loop import Gemm
+from rudatune.kernels.cuda.gemm.cost_model import GemmShape
+from rudatune.kernels.cuda.gemm.kernel import Gemm
 from rudatune.kernels.cuda.gemm.tiling import Tile
 from rudatune.kernels.cuda.parameters import ceil_div, round_up
 from rudatune.kernels.cuda.plans import Gpu
 from rudatune.kernels.tasks import ConvPass
 from rudatune.ops.cuda import candidates
 from rudatune.ops.cuda.candidates import ConvCandidate, compile_ahead, gpu_of, set_tolerance
-from rudatune.ops.cuda.estimates import GemmShape, shortlist
+from rudatune.ops.cuda.ranking import shortlist
 from rudatune.ops.keys import ConvKey, conv_key
 
 _SHORTLIST = 7  # with the reference, a first tuning compiles eight candidates
+# A key's image size is rounded up to a power of two, so its calls are of about these eighths of it.
+_EIGHTHS = (8, 7, 6, 5)
 
 
 def conv_tunables(
@@ -35,8 +38,6 @@ def conv_tunables(
     gpu = gpu_of(device)
     spaces = {name: Space.of(map(attrs.asdict, tiles)) for name, tiles in TILES.items()}
     spaces["depthwise"] = Space({"strip": STRIPS})
-    if conv_pass == "wgrad":
-        del spaces["simple_tma_mma"]
     reference = Tunable(
         "fallback",
         conv_candidate(device, "fallback"),
@@ -91,34 +92,42 @@ def _heuristic(
         direct = [each for each in tunables if "strip" in each.meta][::-1]
         if key.groups >= chunk_length(key.dtype):
             return direct  # a GEMM would pad each group to a whole chunk
-    entries = _runnable_gemms(gpu, conv_pass, key, tunables)
-    return shortlist(gpu, _gemm_shape(conv_pass, key), entries, _SHORTLIST - len(direct)) + direct
+    entries = list(_runnable_gemms(gpu, conv_pass, key, tunables))
+    entries = [entry for entry in entries if not _wastes_tma(conv_pass, key, entry[1])] or entries
+    shapes = [_gemm_shape(conv_pass, key, eighths) for eighths in _EIGHTHS]
+    return shortlist(gpu, shapes, entries, _SHORTLIST - len(direct)) + direct
 
 
 def _runnable_gemms(
     gpu: Gpu, conv_pass: ConvPass, key: ConvKey, tunables: Sequence[Tunable[Any]]
 ) -> Iterator[tuple[Tunable[Any], Gemm]]:
-    summed_channels = key.out_channels if conv_pass == "dgrad" else key.in_channels
-    has_phases = conv_pass == "dgrad" and max(key.stride) > 1
     for tunable in tunables:
         name = tunable.name.partition("[")[0]
         if name not in TILES:
             continue
         try:
-            gemm = _gemm(gpu, conv_pass, name, Tile(**tunable.meta), key)
+            yield tunable, _gemm(gpu, conv_pass, name, Tile(**tunable.meta), key)
         except Unsupported:
             continue
-        # TMA takes no phases, and spends a whole step on each tap, however few its channels.
-        if gemm.loader != "tma" or not (has_phases or summed_channels < gemm.k * key.groups):
-            yield tunable, gemm
 
 
-def _gemm_shape(conv_pass: ConvPass, key: ConvKey) -> GemmShape:
+def _wastes_tma(conv_pass: ConvPass, key: ConvKey, gemm: Gemm) -> bool:
+    """A TMA copy takes a step's worth of one tap's channels, however few there are.
+
+    The key's channels are rounded up, and groups that do not fill a copy are refused.
+    """
+    channels = key.out_channels if conv_pass == "dgrad" else key.in_channels
+    least = gemm.k if key.groups == 1 else 2 * gemm.k * key.groups
+    return gemm.loader == "tma" and channels < least
+
+
+def _gemm_shape(conv_pass: ConvPass, key: ConvKey, eighths: int) -> GemmShape:
     in_channels, out_channels = (
         round_up(ceil_div(channels, key.groups), chunk_length(key.dtype))
         for channels in (key.in_channels, key.out_channels)
     )
-    pixels = key.batch * math.prod(map(ceil_div, key.in_spatial, key.stride))
+    sizes = (ceil_div(size * eighths, 8) for size in key.in_spatial)
+    pixels = key.batch * math.prod(map(ceil_div, sizes, key.stride))
     taps, phases = math.prod(key.kernel), math.prod(key.stride)
     if conv_pass == "forward":
         return GemmShape(key.groups, pixels, out_channels, taps * in_channels)

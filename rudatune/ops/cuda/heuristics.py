@@ -18,7 +18,7 @@ Pool = Sequence[Tunable[Any]]
 
 _SHORTLIST = 3
 _LOADERS = ("async", "tma", "sync")  # in the order that breaks ties
-_MULTIPLIERS = ("mma", "cmma", "fma")
+_MULTIPLIERS = ("wgmma", "mma", "cmma", "fma")
 
 
 def by_size(key: MatmulKey, tunables: Pool) -> list[Tunable[Any]]:

@@ -14,7 +14,8 @@ from rudatune.kernels.cuda.compiler import Variant
 from rudatune.kernels.cuda.elements import Element
 from rudatune.kernels.cuda.fallback import Fallback, plan_matmul_fallback
 from rudatune.kernels.cuda.gemm.catalog import TILES, gemm_config
-from rudatune.kernels.cuda.gemm.main_loop import Gemm
+from rudatune.kernels.cuda.gemm.cost_model import GemmShape
+from rudatune.kernels.cuda.gemm.kernel import Gemm
 from rudatune.kernels.cuda.gemm.matmul_plans import matmul_variant, plan_matmul
 from rudatune.kernels.cuda.gemm.tiling import Tile
 from rudatune.kernels.cuda.plans import Gpu
@@ -23,7 +24,7 @@ from rudatune.kernels.tasks import DType
 from rudatune.ops.cuda import candidates
 from rudatune.ops.cuda.candidates import MatmulCandidate, compile_ahead, gpu_of, set_tolerance
 from rudatune.ops.cuda.cublas import cublas
-from rudatune.ops.cuda.estimates import GemmShape, shortlist
+from rudatune.ops.cuda.ranking import shortlist
 from rudatune.ops.keys import MatmulKey, matmul_key
 
 _SHORTLIST = 7  # with the reference, a first tuning compiles eight candidates
@@ -149,7 +150,7 @@ def _heuristic(gpu: Gpu, key: MatmulKey, tunables: Sequence[Tunable[Any]]) -> li
     is_skinny = narrow <= rows * _SKINNY_PASSES
     skinny = [each for each in tunables if is_skinny and each.name == f"skinny[rows={rows}]"]
     shape = GemmShape(key.batch, key.m, key.n, key.k)
-    gemms = shortlist(gpu, shape, _runnable_gemms(gpu, key, tunables), _SHORTLIST - len(skinny))
+    gemms = shortlist(gpu, [shape], _runnable_gemms(gpu, key, tunables), _SHORTLIST - len(skinny))
     return [*vendor, *(skinny + gemms if narrow <= rows else gemms + skinny)]
 
 

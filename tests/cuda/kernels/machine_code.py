@@ -10,6 +10,7 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
+from rudatune import Device
 from rudatune.kernels.cuda.plans import Gpu
 
 SHARED_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
@@ -18,6 +19,18 @@ _FRAME_SIZE, _MIN_STACK_SIZE, _REGISTER_COUNT = 0x11, 0x12, 0x2F
 
 def gpu(arch, multiprocessors=108):
     return Gpu(arch, multiprocessors, SHARED_KIB[arch] * 1024)
+
+
+def device(arch, multiprocessors=108):
+    """One that exists only on paper, for sets that are ranked and planned but not run."""
+    properties = {
+        "compute_capability": divmod(arch, 10),
+        "multiprocessors": multiprocessors,
+        "shared_bytes_per_block": SHARED_KIB[arch] * 1024,
+    }
+    return Device(
+        kind="cuda", index=0, name="paper", arch=f"sm_{arch}", properties=properties, backend=None
+    )
 
 
 class Resources(NamedTuple):
@@ -51,7 +64,7 @@ def disassembler():
 
 
 def main_loop(cubin, marker="HMMA"):
-    """The opcodes, modifiers included, of the shortest loop that has the most of `marker`."""
+    """The opcodes of the shortest loop that has the most of `marker`. Waits keep their operands."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "kernel.cubin")
         path.write_bytes(cubin)
@@ -61,7 +74,8 @@ def main_loop(cubin, marker="HMMA"):
         if label := re.match(r"(\.L\w+):", line):
             labels[label[1]] = len(opcodes)
         elif instruction := re.match(r"\s*/\*\w+\*/\s+(?:@\S+\s+)?([\w.]+)(.*);", line):
-            opcodes.append(instruction[1])
+            operands = instruction[2].rstrip() if "DEPBAR" in instruction[1] else ""
+            opcodes.append(instruction[1] + operands)
             target = re.search(r"\.L\w+", instruction[2])
             if instruction[1].startswith("BRA") and target and target[0] in labels:
                 loops.append(opcodes[labels[target[0]] :])

@@ -53,6 +53,8 @@ def require_arch(name, precision):
     needed = 90 if "tma" in name else 80 if "async" in name or needs_tensor_cores else 75
     if launcher().gpu.arch < needed:
         pytest.skip(f"{name} in {precision} needs sm_{needed}")
+    if name.endswith("wgmma") and launcher().gpu.arch != 90:
+        pytest.skip("wgmma runs only on sm_90")
 
 
 def owner(view):
@@ -104,7 +106,7 @@ def execute(plan, a, b, bias, out):
     return out
 
 
-def run_conv(name, conv_pass, conv, precision, a, b, bias=None, out=None, choice=None):
+def run_conv(name, conv_pass, conv, precision, a, b, bias=None, out=None, choice=None, gpu=None):
     if out is None:
         out = np.full(operand_shapes(conv_pass, conv)[2], np.nan, a.dtype)
     task = ConvTask(
@@ -116,7 +118,7 @@ def run_conv(name, conv_pass, conv, precision, a, b, bias=None, out=None, choice
         out=layout_of(out),
         **dtype_options(precision),
     )
-    return execute(plan_for(name, task, choice=choice), a, b, bias, out)
+    return execute(plan_for(name, task, gpu, choice), a, b, bias, out)
 
 
 def matmul_task(a, b, out, precision):
@@ -125,20 +127,22 @@ def matmul_task(a, b, out, precision):
     return MatmulTask(a=a, b=b, out=out, **sizes, **dtype_options(precision))
 
 
-def run_matmul(name, precision, a, b, out=None, choice=None):
+def run_matmul(name, precision, a, b, out=None, choice=None, gpu=None):
     batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     a, b = (np.broadcast_to(view, batch + view.shape[-2:]) for view in (a, b))
     if out is None:
         out = np.full((*batch, a.shape[-2], b.shape[-1]), np.nan, a.dtype)
     task = matmul_task(*map(layout_of, (a, b, out)), precision)
-    return execute(plan_for(name, task, choice=choice), a, b, None, out)
+    return execute(plan_for(name, task, gpu, choice), a, b, None, out)
 
 
 def variants(names):
     """Every name, tile and precision that goes together."""
     for name in names:
         fitting = ("float16", "bfloat16", "tf32")
-        if not name.endswith("mma"):
+        if name.endswith("wgmma"):
+            fitting = ("float16", "bfloat16")
+        elif not name.endswith("mma"):
             fitting = ("float16", "bfloat16", "float32", "float64")
         for choice in TILES.get(name) or {"depthwise": (2, 4), "skinny": (1, 4, 8)}.get(
             name, [None]

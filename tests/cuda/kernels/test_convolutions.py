@@ -12,10 +12,12 @@ from tests.answers import (
     operand_shapes,
     problem,
 )
+from tests.cuda.kernels.machine_code import gpu
 from tests.cuda.kernels.running import (
     EXHAUSTIVE,
     PASSES,
     conv_task,
+    launcher,
     plan_for,
     require_arch,
     run_conv,
@@ -25,6 +27,7 @@ from tests.cuda.kernels.running import (
 )
 
 NAMES = ("fallback", *TILES, "depthwise")
+QUICK = ("fallback", "simple_async_mma", "simple_tma_wgmma")
 
 
 def usual_precision(name):
@@ -36,20 +39,15 @@ def other_precisions():
     seen = {(name, precision) for name, _, precision in variants(NAMES)}
     others = sorted(pair for pair in seen if pair[1] != usual_precision(pair[0]))
     for index, (name, precision) in enumerate(others):
-        yield name, PASSES[index % (2 if "tma" in name else 3)], precision
+        yield name, PASSES[index % 3], precision
 
 
-CANDIDATES = [
-    (name, conv_pass)
-    for name in NAMES
-    for conv_pass in PASSES
-    if (name, conv_pass) != ("simple_tma_mma", "wgrad")
-]
+CANDIDATES = [(name, conv_pass) for name in NAMES for conv_pass in PASSES]
 
 
 # The quick tests run each method in dgrad, and one method in the other passes.
 ONE_PASS_EACH = [
-    slow_unless(conv_pass == "dgrad" or name in ("fallback", "simple_async_mma"), name, conv_pass)
+    slow_unless(conv_pass == "dgrad" or name in QUICK, name, conv_pass)
     for name, conv_pass in CANDIDATES
 ]
 
@@ -64,20 +62,20 @@ def suited(name, conv):
 
 
 def may_refuse(name, conv_pass, conv):
-    strided_dgrad = conv_pass == "dgrad" and max(conv.stride) > 1
-    return "tma" in name and (strided_dgrad or conv.groups > 1 and conv.in_channels < 128)  # noqa: RUF021
+
+    return "tma" in name and conv_pass != "wgrad" and conv.groups > 1 and conv.in_channels < 128
 
 
-def check(name, conv_pass, precision, scenarios):
+def check(name, conv_pass, precision, scenarios, **plan):
     require_arch(name, precision)
     for label, scenario in scenarios.items():
         conv = suited(name, scenario)
         given = conv_operands(conv_pass, conv, precision)
         if may_refuse(name, conv_pass, conv):
-            with pytest.raises(Unsupported, match=r"strided dgrad|next group"):
-                run_conv(name, conv_pass, conv, precision, *given)
+            with pytest.raises(Unsupported, match="next group"):
+                run_conv(name, conv_pass, conv, precision, *given, **plan)
             continue
-        got = run_conv(name, conv_pass, conv, precision, *given)
+        got = run_conv(name, conv_pass, conv, precision, *given, **plan)
         want = convolve(conv_pass, conv, *given)
         assert_close(got, want, precision, label)
         assert not got[want == 0].any(), f"{label}: a position that no tap reaches is not zero"
@@ -103,7 +101,7 @@ def test_every_candidate_matches_float64_in_its_other_precisions(name, conv_pass
     [
         (name, conv_pass)
         for name, conv_pass in CANDIDATES
-        if EXHAUSTIVE or name in ("fallback", "simple_async_mma", "simple_tma_mma", "depthwise")
+        if EXHAUSTIVE or name in (*QUICK, "simple_tma_mma", "depthwise")
     ],
 )
 @pytest.mark.slow
@@ -130,9 +128,7 @@ def test_views_match_their_contiguous_copies(name, conv_pass):
     assert_close(got, convolve(conv_pass, conv, a, b), precision, "broadcast")
 
 
-@pytest.mark.parametrize(
-    "name", [slow_unless(name == "simple_async_mma", name) for name in NAMES if "tma" not in name]
-)
+@pytest.mark.parametrize("name", [slow_unless(name == "simple_async_mma", name) for name in NAMES])
 def test_the_three_passes_are_adjoint(name):
     precision = usual_precision(name)
     require_arch(name, precision)
@@ -165,8 +161,38 @@ def test_wgrad_sums_a_long_sum_in_parts_and_gives_the_same_bits_each_time(name):
     np.testing.assert_array_equal(first, second)
 
 
+@pytest.mark.parametrize(
+    ("name", "conv_pass"),
+    [
+        slow_unless(name in QUICK, name, conv_pass)
+        for name in ("simple_sync_fma", "simple_async_mma", "simple_tma_mma", "simple_tma_wgmma")
+        for conv_pass in ("forward", "dgrad")
+    ],
+)
+def test_a_small_image_of_many_channels_splits_its_sum_and_adds_its_bias_once(name, conv_pass):
+    precision = usual_precision(name)
+    require_arch(name, precision)
+    large = gpu(launcher().gpu.arch, multiprocessors=132)
+    # The strided dgrad's phases have sums of different lengths.
+    channels = (1024, 8) if conv_pass == "forward" else (8, 1024)
+    conv = problem((4, 5), channels, 3, stride=2, padding=1, batch=1)
+    launches = plan_for(name, conv_task(conv_pass, conv, precision), large).launches
+    assert launches[-1].variant.source().name == "unpack"
+    check(name, conv_pass, precision, {"split": conv}, gpu=large)
+
+
+@pytest.mark.parametrize("name", ["simple_tma_wgmma", slow_unless(False, "simple_tma_mma")])
+def test_in_wgrad_a_tma_copy_that_runs_into_the_next_group_leaks_nothing(name):
+    require_arch(name, "float16")
+    conv = SCENARIOS["two groups"]
+    x, out_grad, _ = conv_operands("wgrad", conv, "float16")
+    want = convolve("wgrad", conv, x, out_grad)
+    x[..., 6:] = out_grad[..., 10:] = np.nan
+    assert_close(run_conv(name, "wgrad", conv, "float16", x, out_grad)[:10], want[:10], "float16")
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["simple_sync_mma", "simple_tma_mma"])
+@pytest.mark.parametrize("name", ["simple_sync_mma", "simple_tma_mma", "simple_tma_wgmma"])
 def test_a_nan_reaches_only_the_pixels_and_the_group_that_see_it(name):
     require_arch(name, "float16")
     conv = SCENARIOS["two wide groups"]

@@ -3,8 +3,9 @@
 import pytest
 
 from rudatune.kernels.cuda import compiler
-from rudatune.kernels.cuda.gemm.catalog import gemm_config
+from rudatune.kernels.cuda.gemm.catalog import TILES, gemm_config
 from rudatune.kernels.cuda.gemm.conv_plans import conv_variant
+from rudatune.kernels.cuda.gemm.matmul_plans import matmul_variant
 from tests.cuda.kernels import machine_code
 from tests.cuda.kernels.main_loops import loop_bank_conflicts, variant_of
 from tests.cuda.kernels.running import launcher, usual_tile
@@ -28,6 +29,20 @@ def test_the_main_loop_has_no_bank_conflicts(emulated, operation):
     if launcher().gpu.arch < 80:
         pytest.skip("cp.async needs sm_80")
     assert loop_bank_conflicts(operation) == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "per_hmma"), [("simple_tma_mma", 0), ("simple_async_mma", 1)])
+def test_on_sm_90_rounding_to_tf32_takes_one_instruction_for_each_value_and_with_tma_none(
+    name, per_hmma
+):
+    if machine_code.disassembler() is None:
+        pytest.skip("nvdisasm is not installed: pip install nvidia-cuda-nvdisasm")
+    tile = next(tile for tile in TILES[name] if (tile.m, tile.n) == (128, 128))
+    config = gemm_config(name, tile)
+    variant = matmul_variant(machine_code.gpu(90), config, (True, True), "float32", tf32=True)
+    loop = machine_code.main_loop(compiler.compile_cubin(variant).image)
+    assert machine_code.count(loop, "F2F", "FSETP") == per_hmma * machine_code.count(loop, "HMMA")
 
 
 @pytest.mark.parametrize("arch", [100, 120])

@@ -18,16 +18,16 @@ from tests.cuda.kernels.running import (
 )
 
 NAMES = ("fallback", *TILES, "skinny")
-QUICK = ("fallback", "simple_sync_fma", "simple_tma_mma", "skinny")
+QUICK = ("fallback", "simple_sync_fma", "simple_tma_wgmma", "skinny")
 
 
 def usual_precision(name):
     return "float16" if name.endswith("mma") else "float32"
 
 
-def check(name, precision, a, b, out=None, choice=None):
+def check(name, precision, a, b, out=None, choice=None, gpu=None):
     require_arch(name, precision)
-    got = run_matmul(name, precision, a, b, out, choice)
+    got = run_matmul(name, precision, a, b, out, choice, gpu)
     assert_close(got, a.astype(float) @ b.astype(float), precision, f"{a.shape} @ {b.shape}")
     return got
 

@@ -46,6 +46,8 @@ CONV_CASES = [("dgrad", "float16"), ("forward", "bfloat16"), ("wgrad", "tf32")]
 
 def methods_that_run(precision):
     def runs(name):
+        if name.endswith("wgmma"):
+            return arch() == 90 and precision in ("float16", "bfloat16")
         if name.endswith("mma") and precision in ("float32", "float64"):
             return False
         needs_ampere = "async" in name or (name.endswith("mma") and precision != "float16")
@@ -86,8 +88,7 @@ def methods(names):
 )
 def test_every_convolution_candidate_matches_float64(conv_pass, precision):
     names = check_conv(conv_pass, precision, WIDE, "a wide layer")
-    absent = {"simple_tma_mma"} if conv_pass == "wgrad" else set()
-    assert methods(names) == methods_that_run(precision) - absent
+    assert methods(names) == methods_that_run(precision)
     if precision == "float16" and arch() == 90:
         assert len(names) == 1 + sum(map(len, TILES.values()))
 

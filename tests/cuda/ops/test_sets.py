@@ -6,7 +6,7 @@ import pickle
 import attrs
 import pytest
 
-from rudatune import Device, Unsupported, configure, get_device
+from rudatune import Unsupported, configure, get_device
 from rudatune.kernels.cuda import compiler
 from rudatune.kernels.cuda.depthwise import STRIPS
 from rudatune.kernels.cuda.gemm.catalog import TILES, gemm_config
@@ -18,7 +18,8 @@ from rudatune.ops.cuda.heuristics import HEURISTICS
 from rudatune.ops.cuda.matrix_product import gemm_pool
 from rudatune.ops.keys import key_of_conv, key_of_matmul
 from tests.answers import DTYPES, SCENARIOS, problem
-from tests.cuda.kernels.machine_code import SHARED_KIB, gpu
+from tests.benchmarks.cuda_waves import GOAL, first_ranked
+from tests.cuda.kernels.machine_code import device, gpu
 from tests.cuda.kernels.running import (
     PASSES,
     conv_task,
@@ -29,17 +30,6 @@ from tests.cuda.kernels.running import (
 )
 
 LAYER = problem((28, 28), (128, 128), 3, padding=1, batch=64)
-
-
-def device(arch):
-    properties = {
-        "compute_capability": divmod(arch, 10),
-        "multiprocessors": 108,
-        "shared_bytes_per_block": SHARED_KIB[arch] * 1024,
-    }
-    return Device(
-        kind="cuda", index=0, name="paper", arch=f"sm_{arch}", properties=properties, backend=None
-    )
 
 
 def product(m, n, k, precision="float16", a_order="C", b_order="C"):
@@ -95,6 +85,7 @@ def test_the_heuristic_offers_at_most_seven_and_none_that_would_refuse(arch):
     [
         (75, "float16", "simple_sync_mma"),
         (80, "float16", "simple_async_mma"),
+        (90, "float16", "simple_tma_wgmma"),
         (80, "tf32", "simple_async_mma"),
         (80, "float32", "simple_async_fma"),
     ],
@@ -103,6 +94,25 @@ def test_a_large_layer_gets_a_large_tile_of_the_best_method(arch, precision, met
     first = conv_guesses("dgrad", LAYER, precision, arch)[0]
     assert first.name.startswith(method)
     assert first.meta["m"] * first.meta["n"] >= 128 * 64
+
+
+def test_on_sm_90_no_place_goes_to_a_sync_or_cmma_kernel():
+    for conv_pass, precision in itertools.product(PASSES, ("float16", "tf32", "float32")):
+        names = [each.name for each in conv_guesses(conv_pass, LAYER, precision)]
+        assert not [name for name in names if "_sync" in name or "cmma" in name]
+
+
+@pytest.mark.parametrize("arch", [80, 90])
+def test_a_memory_bound_1x1_layer_is_offered_a_small_tile(arch):
+    offered = conv_guesses("forward", problem((56, 56), (64, 256), 1, batch=64), arch=arch)
+    assert min(each.meta["m"] * each.meta["n"] for each in offered) <= 64 * 64
+
+
+@pytest.mark.parametrize("batch", [1, 64])
+def test_the_first_ranked_plans_of_resnet_fill_their_waves(batch):
+    for conv_pass in PASSES:
+        for layer, _, _, fill, _ in first_ranked(device(90, 132), conv_pass, "float16", batch):
+            assert fill >= GOAL, f"{layer}, {conv_pass}"
 
 
 def test_few_channels_get_a_narrow_tile_and_depthwise_layers_the_direct_kernel():
@@ -182,7 +192,7 @@ def test_a_tile_refuses_a_device_with_too_little_shared_memory():
 def test_beyond_2_to_the_31_elements_only_the_fallback_runs_and_it_needs_no_workspace(conv_pass):
     huge = problem((2048, 2048), (8, 8), 3, padding=1, groups=8, batch=70)
     task = conv_task(conv_pass, huge, "float16")
-    for name in ["depthwise", *(name for name in TILES if "tma" not in name)]:
+    for name in ["depthwise", *TILES]:
         with pytest.raises(Unsupported, match="32 bits"):
             plan_for(name, task, gpu(90))
     assert plan_for("fallback", task, gpu(90)).workspace_bytes == 0

@@ -7,18 +7,17 @@ import attrs
 from rudatune.errors import Unsupported
 from rudatune.kernels.cuda.elements import Element
 from rudatune.kernels.cuda.gemm.index_map import Grid, IndexMap
-from rudatune.kernels.cuda.gemm.main_loop import Gemm
+from rudatune.kernels.cuda.gemm.kernel import Gemm
 from rudatune.kernels.cuda.gemm.tiling import Tile
 from rudatune.kernels.cuda.parameters import ceil_div, divisor
 from rudatune.kernels.cuda.plans import Gpu, View
-from rudatune.kernels.cuda.repack import plan_split_k
 from rudatune.kernels.tasks import DType
 
 _LOADER_NEEDS = {"async": ("cp.async", 80), "tma": ("TMA", 90)}
 _MAX_DATA_REGISTERS = 204  # of 255; addresses need the rest
 _MAX_BAND_TILES = 8
-_MIN_SPLIT_STEPS = 8  # a shorter split would mostly fill and drain its pipeline
-# Rounding errors grow with the length of a running sum, so long ones are always cut.
+
+# Rounding errors grow with the length of a running sum, so matmul and wgrad always cut long ones.
 _LONGEST_STRICT_SUM = 2**13
 _LONGEST_SUM = 2**16
 
@@ -28,11 +27,13 @@ class GemmConfig:
     """One candidate: a loader, a multiplier and a tile, for any operation and dtype."""
 
     loader: str  # sync, async or tma
-    multiplier: str  # fma, cmma or mma
+    multiplier: str  # fma, cmma, mma or wgmma
     tile: Tile
 
     def variant(self, gpu: Gpu, index_map: IndexMap, dtype: DType, tf32: bool) -> Gemm:
         """The kernel, or `Unsupported` if this device or dtype rules it out."""
+        if self.multiplier == "wgmma":
+            _require_wgmma(gpu, dtype)
         feature, arch = _LOADER_NEEDS.get(self.loader, ("this kernel", 75))
         if gpu.arch < arch:
             raise Unsupported(f"{feature} needs sm_{arch}, and the device is sm_{gpu.arch}")
@@ -54,25 +55,18 @@ class GemmConfig:
             )
         return gemm
 
-    def split(self, gpu: Gpu, gemm: Gemm, out: View, tiles: int, k: int) -> tuple[int, int]:
-        """The number of splits for split-K, and the k of each."""
-        steps = ceil_div(k, gemm.k)
-        strict = self.multiplier == "fma" and out.dtype == "float32"
-        least = ceil_div(k, _LONGEST_STRICT_SUM if strict else _LONGEST_SUM)
-        splits, steps_each = plan_split_k(
-            out, steps, max(least, splits_to_fill(gpu, gemm, tiles, k))
-        )
-        return splits, steps_each * gemm.k
+
+def splits_for_accuracy(gemm: Gemm, k: int) -> int:
+    """The fewest splits that keep each running sum short enough."""
+    strict = gemm.multiplier == "fma" and gemm.element.dtype == "float32"
+    return ceil_div(k, _LONGEST_STRICT_SUM if strict else _LONGEST_SUM)
 
 
-def resident_blocks(gpu: Gpu, gemm: Gemm) -> int:
-    return max(1, min(gemm.resident_blocks, gpu.shared_bytes // gemm.shared_bytes))
-
-
-def splits_to_fill(gpu: Gpu, gemm: Gemm, tiles: int, k: int) -> int:
-    """How many splits of the sum fill the device, where the tiles alone would not."""
-    room = gpu.multiprocessors * resident_blocks(gpu, gemm) // tiles
-    return max(1, min(room, ceil_div(k, gemm.k) // _MIN_SPLIT_STEPS))
+def _require_wgmma(gpu: Gpu, dtype: DType) -> None:
+    if gpu.arch != 90:  # later architectures have other instructions in its place
+        raise Unsupported(f"wgmma runs only on sm_90, and the device is sm_{gpu.arch}")
+    if dtype not in ("float16", "bfloat16"):
+        raise Unsupported(f"the wgmma kernels take float16 and bfloat16, not {dtype}")
 
 
 def _require_tensor_cores(gpu: Gpu, dtype: DType, tf32: bool) -> None:
@@ -85,12 +79,17 @@ def _require_tensor_cores(gpu: Gpu, dtype: DType, tf32: bool) -> None:
         raise Unsupported(f"tensor cores take {kind} from sm_80, and the device is sm_{gpu.arch}")
 
 
-def tile_count(tile: Tile, m: int, n: int) -> int:
-    return ceil_div(m, tile.m) * ceil_div(n, tile.n)
-
-
-def plan_grid(tile: Tile, m: int, n: int, splits: int = 1) -> Grid:
+def plan_grid(tile: Tile, m: int, n: int, output: View, phases: int = 1) -> Grid:
+    """`output` is a `kernel_output`, whose first axis is the split."""
     row_tiles = ceil_div(m, tile.m)
     band = max(size for size in range(1, _MAX_BAND_TILES + 1) if row_tiles % size == 0)
-    bands, columns = divisor(row_tiles // band), divisor(ceil_div(n, tile.n))
-    return Grid(m, n, bands, columns, divisor(band), is_split=splits > 1)
+    return Grid(
+        m=m,
+        n=n,
+        splits=divisor(output.shape[0]),
+        bands=divisor(row_tiles // band),
+        phases=divisor(phases),
+        column_tiles=divisor(ceil_div(n, tile.n)),
+        band_tiles=divisor(band),
+        split_stride=output.chunk_strides[0],
+    )

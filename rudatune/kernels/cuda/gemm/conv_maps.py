@@ -3,7 +3,7 @@
 | pass    | a GEMM per   | m            | n                | k                 |
 | forward | group        | output pixel | out channel      | tap, in channel   |
 | dgrad   | group, phase | input pixel  | in channel       | tap, out channel  |
-| wgrad   | group, split | out channel  | tap, in channel  | output pixel      |
+| wgrad   | group        | out channel  | tap, in channel  | output pixel      |
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ import attrs
 from rudatune.kernels.cuda import window
 from rudatune.kernels.cuda.gemm.index_map import Access, Box, GemmProblem, Params
 from rudatune.kernels.cuda.parameters import Divisor, Int32, divide
-from rudatune.kernels.cuda.tracing import Value, constant, minimum, opaque, select
+from rudatune.kernels.cuda.tracing import Value, constant, opaque, select
 from rudatune.kernels.cuda.window import Axis, Phase
 
 
@@ -30,6 +30,7 @@ class WindowShape(NamedTuple):
     """The sizes of a forward pass or a dgrad."""
 
     axes: tuple[Axis, ...]
+    corner: tuple[Int32, ...]  # TMA only: the lower corner of the im2col tensor map
     tap_chunks: Divisor  # of k, in one tap
     source_channels: Int32  # of one group
     out_channels: Int32
@@ -50,10 +51,9 @@ class _WindowMap:
 
     rank: int
     width: int  # elements in a chunk
-    splits_k = False
     shape_type = WindowShape
 
-    def _job(self, shape: WindowShape, group: Value, phases: list[Phase]) -> GemmProblem:
+    def _problem(self, shape: WindowShape, group: Value, phases: list[Phase]) -> GemmProblem:
         return GemmProblem(
             k_begin=constant(0),
             k_end=window.tap_count(phases) * shape.tap_chunks.value * self.width,
@@ -86,21 +86,37 @@ class _WindowMap:
         offset += problem.out_offset + image * params.shape.result.outer
         return offset, exists & (row < params.grid.m)
 
-    def a_box(self, params: Params, problem: GemmProblem, row: Value, k: Value) -> Box:
-        image, pixel = window.unravel_pixel(params.shape.axes, row)
-        tap, chunk = self._unravel_k(params, problem, k)
-        starts, reaches = [], []
-        for axis, own_pixel, own_tap in zip(params.shape.axes, pixel, tap, strict=True):
-            # TMA's taps only reach forward, so a dgrad's window starts at its last tap.
-            back = minimum((axis.fewer_taps.value - 1) * axis.tap_step, 0)
-            starts.append(axis.origin + back + own_pixel * axis.pixel_step)
-            reaches.append(own_tap * axis.tap_step - back)
-        channel = problem.details.group * params.shape.source_channels + chunk * self.width
-        return Box([channel, *reversed(starts), image], reaches[::-1])
+    def out_column(self, params: Params, column: Value) -> tuple[Value, Value]:
+        return column, column < params.grid.n
 
-    def _tap_and_channel(self, params: Params, k: Value) -> Access:
-        tap, chunk = divide(k // self.width, params.shape.tap_chunks)
-        return tap, chunk * self.width
+    def a_box(self, params: Params, problem: GemmProblem, row: Value, k: Value) -> Box:
+        tap, chunk = self._unravel_k(params, problem, k)
+        channel = problem.details.group * params.shape.source_channels + chunk * self.width
+        return _im2col_box(params.shape, problem.details.phases, row, tap, channel)
+
+    def _tap_and_channel(self, params: Params, problem: GemmProblem, k: Value) -> list[Value]:
+        """The index among all of the filter's taps. For TMA, `weight_stride` counts taps."""
+        tap, chunk = self._unravel_k(params, problem, k)
+        index = window.weight_offset(params.shape.axes, problem.details.phases, tap)
+        return [index, chunk * self.width]
+
+
+def _im2col_box(
+    shape: Any, phases: list[Phase], pixel: Value, tap: list[Value], channel: Value
+) -> Box:
+    """The copy that gathers one tap of consecutive pixels.
+
+    TMA's offsets are unsigned, so they count from the lowest position that any tap of any phase
+    reads. One tensor map then serves every phase of a strided dgrad.
+    """
+    image, coordinates = window.unravel_pixel(shape.axes, pixel)
+    starts, offsets = [], []
+    for index, (axis, phase, corner) in enumerate(
+        zip(shape.axes, phases, shape.corner, strict=True)
+    ):
+        starts.append(corner + coordinates[index] * axis.pixel_step)
+        offsets.append(phase.origin + tap[index] * axis.tap_step - corner)
+    return Box([channel, *reversed(starts), image], offsets[::-1])
 
 
 class ForwardMap(_WindowMap):
@@ -111,7 +127,7 @@ class ForwardMap(_WindowMap):
     has_bias = True
 
     def problem(self, shape: WindowShape, index: Value) -> GemmProblem:
-        return self._job(shape, index, window.only_phase(shape.axes))
+        return self._problem(shape, index, window.only_phase(shape.axes))
 
     def b_chunk(
         self, params: Params, problem: GemmProblem, column: Value, k: Value, extra: int = 0
@@ -120,7 +136,7 @@ class ForwardMap(_WindowMap):
         return offset + k // self.width, k < select(column < params.grid.n, problem.k_end, 0)
 
     def b_box(self, params: Params, problem: GemmProblem, column: Value, k: Value) -> Box:
-        tap, channel = self._tap_and_channel(params, k)
+        tap, channel = self._tap_and_channel(params, problem, k)
         return Box([channel, tap, problem.details.group * params.shape.out_channels + column])
 
     def bias_offset(self, params: Params, problem: GemmProblem) -> Value:
@@ -136,7 +152,7 @@ class DgradMap(_WindowMap):
     has_bias = False
 
     def problem(self, shape: WindowShape, index: Value) -> GemmProblem:
-        return self._job(shape, *window.locate_phase(shape.axes, index))
+        return self._problem(shape, *window.locate_phase(shape.axes, index))
 
     def b_chunk(
         self, params: Params, problem: GemmProblem, column: Value, k: Value, extra: int = 0
@@ -153,7 +169,7 @@ class DgradMap(_WindowMap):
         return opaque(offset) + extra * shape.weights.outer, valid
 
     def b_box(self, params: Params, problem: GemmProblem, column: Value, k: Value) -> Box:
-        tap, channel = self._tap_and_channel(params, k)
+        tap, channel = self._tap_and_channel(params, problem, k)
         return Box([column, tap, problem.details.group * params.shape.out_channels + channel])
 
 
@@ -161,14 +177,13 @@ class WgradShape(NamedTuple):
     """The sizes of a wgrad."""
 
     axes: tuple[Axis, ...]  # of the forward pass
-    tap_chunks: Divisor  # of n, in one tap
-    groups: Divisor
+    corner: tuple[Int32, ...]  # TMA only: the lower corner of the im2col tensor map
+    tap_chunks: Divisor  # of n, in one tap; for TMA, rounded up to whole panels
+    channel_chunks: Int32  # of one group of x
     pixels: Int32
-    split_pixels: Int32
     x: Strides
     out_grad: Strides  # its outer axis is the pixel, counted through all images
     result: Strides
-    split_stride: Int32
 
 
 @attrs.frozen
@@ -180,18 +195,15 @@ class WgradMap:
     k_major = (False, False)
     b_consecutive_k = False
     has_bias = False
-    splits_k = True
     shape_type = WgradShape
 
     def problem(self, shape: WgradShape, index: Value) -> GemmProblem:
-        split, group = divide(index, shape.groups)
-        begin = minimum(split * shape.split_pixels, shape.pixels)
         return GemmProblem(
-            k_begin=begin,
-            k_end=begin + minimum(shape.split_pixels, shape.pixels - begin),
-            a_offset=group * shape.out_grad.group,
-            b_offset=group * shape.x.group,
-            out_offset=split * shape.split_stride + group * shape.result.group,
+            k_begin=constant(0),
+            k_end=shape.pixels,
+            a_offset=index * shape.out_grad.group,
+            b_offset=index * shape.x.group,
+            out_offset=index * shape.result.group,
             details=(),
         )
 
@@ -214,3 +226,24 @@ class WgradMap:
 
     def out_row(self, params: Params, problem: GemmProblem, row: Value) -> Access:
         return problem.out_offset + row * params.shape.result.outer, row < params.grid.m
+
+    def out_column(self, params: Params, column: Value) -> tuple[Value, Value]:
+        tap, chunk = divide(column // self.width, params.shape.tap_chunks)
+        exists = (column < params.grid.n) & (chunk < params.shape.channel_chunks)
+        return (tap * params.shape.channel_chunks + chunk) * self.width, exists
+
+    # A copy may run into the next group's channels, which only reach results that are not stored.
+    # The groups lie side by side, so an operand's offset also gives its first channel.
+
+    def a_box(self, params: Params, problem: GemmProblem, row: Value, k: Value) -> Box:
+        return Box([problem.a_offset * self.width + row, k])
+
+    def b_box(self, params: Params, problem: GemmProblem, column: Value, k: Value) -> Box:
+        # A panel past the last tap is never stored, but its offsets must still fit their bits.
+        column = select(column < params.grid.n, column, 0)
+        tap, chunk = divide(column // self.width, params.shape.tap_chunks)
+        phases, channel = (
+            window.only_phase(params.shape.axes),
+            (problem.b_offset + chunk) * self.width,
+        )
+        return _im2col_box(params.shape, phases, k, window.unravel_tap(phases, tap), channel)

@@ -9,12 +9,13 @@ from rudatune.errors import Unsupported
 from rudatune.kernels.cuda import window
 from rudatune.kernels.cuda.elements import chunk_length
 from rudatune.kernels.cuda.gemm import conv_maps as maps
-from rudatune.kernels.cuda.gemm.config import GemmConfig, plan_grid, tile_count
-from rudatune.kernels.cuda.gemm.main_loop import Gemm
+from rudatune.kernels.cuda.gemm.config import GemmConfig, plan_grid, splits_for_accuracy
+from rudatune.kernels.cuda.gemm.cost_model import GemmShape, choose_splits, tile_count
+from rudatune.kernels.cuda.gemm.kernel import Gemm
 from rudatune.kernels.cuda.instructions import CHUNK
-from rudatune.kernels.cuda.parameters import divisor, round_up
+from rudatune.kernels.cuda.parameters import ceil_div, divisor, round_up
 from rudatune.kernels.cuda.plans import MAX_INDEX, Gpu, LaunchPlan, TensorMap, View
-from rudatune.kernels.cuda.repack import chunked, kernel_output, unpack_output
+from rudatune.kernels.cuda.repack import chunked, kernel_output, limit_splits, unpack_output
 from rudatune.kernels.tasks import ConvPass, ConvProblem, ConvTask, DType
 
 # The bits in which an im2col tensor map holds a corner, and a copy a tap, by spatial axes.
@@ -26,8 +27,6 @@ _MAPS: dict[str, Any] = {"forward": maps.ForwardMap, "dgrad": maps.DgradMap, "wg
 def conv_variant(
     gpu: Gpu, config: GemmConfig, conv_pass: ConvPass, spatial_axes: int, dtype: DType, tf32: bool
 ) -> Gemm:
-    if conv_pass == "wgrad" and config.loader == "tma":
-        raise Unsupported("wgrad has no TMA loader")
     index_map = _MAPS[conv_pass](window.kernel_rank(spatial_axes), chunk_length(dtype))
     return config.variant(gpu, index_map, dtype, tf32)
 
@@ -39,7 +38,7 @@ def plan_conv(gpu: Gpu, config: GemmConfig, task: ConvTask) -> LaunchPlan:
     window.require_32_bit_window(task.problem, views)
     plan = LaunchPlan(gpu)
     if task.conv_pass == "wgrad":
-        _plan_wgrad(plan, config, gemm, task.problem, views)
+        _plan_wgrad(plan, gemm, task.problem, views)
     else:
         _plan_window(plan, gemm, task.problem, views, backward=task.conv_pass == "dgrad")
     return plan
@@ -57,17 +56,26 @@ def _plan_window(
     source = chunked(plan, source, dense=by_tma and not _suits_im2col(source))
     weights = chunked(plan, views.weights, dense=True)
     bias = views.bias and chunked(plan, views.bias)
-    output = kernel_output(plan, result)
-    target = output.first()
 
-    axes = window.plan_axes(problem, source, target, weights.chunk_strides[2:], backward=backward)
     # A TMA copy stays within one tap, so there each tap takes a whole number of steps.
     tap_length = round_up(source.shape[-1], gemm.k) if by_tma else source.shape[-1]
-    m, n = problem.batch * math.prod(axis.pixels.value for axis in axes), target.shape[-1]
-    if math.prod(problem.kernel) * tap_length > MAX_INDEX:
+    k = math.prod(problem.kernel) * tap_length
+    if k > MAX_INDEX:
         raise Unsupported("it indexes in 32 bits, and the sum has more terms than that")
+    phases = math.prod(problem.stride) if backward else 1
+    pixels = map(ceil_div, problem.in_spatial, problem.stride) if backward else problem.out_spatial
+    m, n = problem.batch * math.prod(pixels), result.shape[-1]
+    problems = problem.groups * phases
+    splits = choose_splits(plan.gpu, gemm, GemmShape(problems, m, n, ceil_div(k, phases)))
+    output = kernel_output(plan, result, limit_splits(result, splits))
+    target = output.first()
+
+    line = weights.shape[-1] * weights.itemsize if by_tma else CHUNK
+    tap_strides = [stride // line for stride in weights.strides[2:-1]]
+    axes = window.plan_axes(problem, source, target, tap_strides, backward=backward)
     shape = maps.WindowShape(
         axes=axes,
+        corner=_lower_corner(problem, axes),
         tap_chunks=divisor(tap_length // chunk_length(source.dtype)),
         source_channels=source.shape[-1],
         out_channels=weights.shape[1],
@@ -78,40 +86,50 @@ def _plan_window(
     )
     inputs: tuple[View | TensorMap, ...] = (source, weights)
     if by_tma:
-        _require_tma(gemm, problem, views, backward=backward)
-        inputs = _im2col(gemm, problem, source, axes), _weight_boxes(gemm, weights)
-    # Forward reads a line of weights for each column, so its columns end with the weights.
-    grid = plan_grid(gemm.tile, m, n if backward else weights.shape[1])
-    problems = problem.groups * math.prod(axis.phases.value for axis in axes)
-    blocks = problems * tile_count(gemm.tile, grid.m, grid.n)
+        channels = (views.y if backward else views.x).shape[-1]
+        if problem.groups > 1 and channels % gemm.k:
+            raise Unsupported(
+                f"a TMA copy of {gemm.k} channels would run into the next group of {channels}"
+            )
+        inputs = _im2col(problem, source, axes, (gemm.k, gemm.tile.m)), _weight_boxes(gemm, weights)
+    grid = plan_grid(gemm.tile, m, n, output, phases)
+    blocks = output.shape[0] * problems * tile_count(gemm.tile, m, n)
     plan.launch(gemm, blocks, (*inputs, bias, target), grid, shape)
     unpack_output(plan, output, result)
 
 
-def _plan_wgrad(
-    plan: LaunchPlan, config: GemmConfig, gemm: Gemm, problem: ConvProblem, views: window.Operands
-) -> None:
-    x, out_grad = chunked(plan, views.x), chunked(plan, views.y, dense=True)
-    m, n = views.weights.shape[1], math.prod(problem.kernel) * x.shape[-1]
+def _plan_wgrad(plan: LaunchPlan, gemm: Gemm, problem: ConvProblem, views: window.Operands) -> None:
+    by_tma, width = gemm.loader == "tma", gemm.element.per_chunk
+    x = chunked(plan, views.x, dense=by_tma and not _suits_im2col(views.x))
+    out_grad = chunked(plan, views.y, dense=True)
+    a_panel, b_panel = (shared.pitch // x.itemsize for shared in gemm.shared_tiles())
+    # A TMA copy stays within one tap, so there each tap takes a whole number of panels.
+    tap_length = round_up(x.shape[-1], b_panel) if by_tma else x.shape[-1]
+    m, n = views.weights.shape[1], math.prod(problem.kernel) * tap_length
     pixels = problem.batch * math.prod(problem.out_spatial)
-    tiles = problem.groups * tile_count(gemm.tile, m, n)
-    splits, split_pixels = config.split(plan.gpu, gemm, views.weights, tiles, pixels)
+    splits = choose_splits(plan.gpu, gemm, GemmShape(problem.groups, m, n, pixels))
+    splits = limit_splits(views.weights, max(splits, splits_for_accuracy(gemm, pixels)))
     output = kernel_output(plan, views.weights, splits, dense=True)
-    split_stride, group_stride, row_stride, *tap_strides = output.chunk_strides
-    pixel_stride = problem.groups * out_grad.shape[-1] * out_grad.itemsize // CHUNK
+
+    _, group_stride, row_stride, *tap_strides = output.chunk_strides
+    axes = window.plan_axes(problem, x, out_grad, tap_strides, backward=False)
+    channels = problem.groups * out_grad.shape[-1]
     shape = maps.WgradShape(
-        axes=window.plan_axes(problem, x, out_grad, tap_strides, backward=False),
-        tap_chunks=divisor(x.shape[-1] // chunk_length(x.dtype)),
-        groups=divisor(problem.groups),
+        axes=axes,
+        corner=_lower_corner(problem, axes),
+        tap_chunks=divisor(tap_length // width),
+        channel_chunks=x.shape[-1] // width,
         pixels=pixels,
-        split_pixels=split_pixels,
         x=_activation_strides(x),
-        out_grad=maps.Strides(outer=pixel_stride, group=out_grad.chunk_strides[-1]),
+        out_grad=maps.Strides(outer=channels // width, group=out_grad.chunk_strides[-1]),
         result=maps.Strides(outer=row_stride, group=group_stride),
-        split_stride=split_stride,
     )
-    grid = plan_grid(gemm.tile, m, n, splits)
-    plan.launch(gemm, splits * tiles, (out_grad, x, None, output), grid, shape)
+    inputs: tuple[View | TensorMap, ...] = (out_grad, x)
+    if by_tma:
+        matrix = out_grad.reshaped((pixels, channels), (channels * x.itemsize, x.itemsize))
+        inputs = TensorMap(matrix, (a_panel, gemm.k)), _im2col(problem, x, axes, (b_panel, gemm.k))
+    blocks = splits * problem.groups * tile_count(gemm.tile, m, n)
+    plan.launch(gemm, blocks, (*inputs, None, output), plan_grid(gemm.tile, m, n, output), shape)
     unpack_output(plan, output, views.weights)
 
 
@@ -123,40 +141,40 @@ def _suits_im2col(source: View) -> bool:
     return forward and (groups == 1 or source.strides[-2] == channels * source.itemsize)
 
 
-def _require_tma(
-    gemm: Gemm, problem: ConvProblem, views: window.Operands, *, backward: bool
-) -> None:
-    if backward and max(problem.stride) > 1:
-        raise Unsupported("a tensor map has one window, and a strided dgrad needs one per phase")
-    if max(problem.stride) > _IM2COL_MAX_STRIDE:
-        raise Unsupported(f"TMA takes strides of up to {_IM2COL_MAX_STRIDE}")
-    channels = (views.y if backward else views.x).shape[-1]
-    if problem.groups > 1 and channels % gemm.k:
-        raise Unsupported(
-            f"a TMA copy of {gemm.k} channels would run into the next group of {channels}"
-        )
+def _lower_corner(problem: ConvProblem, axes: tuple[window.Axis, ...]) -> tuple[int, ...]:
+    """Along each axis, the lowest position in the source that the first pixel's taps read."""
+    options = window.axis_options(problem, len(axes))
+    return tuple(
+        ceil_div(before - (kernel - 1) * dilation, stride) if axis.tap_step < 0 else -before
+        for axis, (kernel, stride, dilation, before, _) in zip(axes, options, strict=True)
+    )
 
 
 def _im2col(
-    gemm: Gemm, problem: ConvProblem, source: View, axes: tuple[window.Axis, ...]
+    problem: ConvProblem, source: View, axes: tuple[window.Axis, ...], box: tuple[int, int]
 ) -> TensorMap:
     """The corners bound where a window may start, relative to the first and last pixel."""
-    lower, upper, limit = [], [], 2 ** _IM2COL_BITS[len(axes)]
+    bits, lower, upper = _IM2COL_BITS[len(axes)], _lower_corner(problem, axes), []
     options = window.axis_options(problem, len(axes))
-    for axis, (kernel, _, dilation, before, after) in zip(axes, options, strict=True):
-        reach = (kernel - 1) * dilation
-        corners = (before - reach, -after) if axis.tap_step < 0 else (-before, after - reach)
-        if reach >= limit or not all(-limit // 2 <= corner < limit // 2 for corner in corners):
+    for axis, low, (kernel, _, dilation, _, after) in zip(axes, lower, options, strict=True):
+        if axis.pixel_step > _IM2COL_MAX_STRIDE:
+            raise Unsupported(f"TMA takes strides of up to {_IM2COL_MAX_STRIDE}")
+        if axis.tap_step < 0:
+            high = low + axis.pixels.value - axis.source_size
+        else:
+            high = after - (kernel - 1) * dilation
+        # CUTLASS's limit on the taps' offsets, which is a little tighter than their bits.
+        offsets_fit = kernel * dilation < 2**bits
+        if not offsets_fit or not all(-(2**bits) <= 2 * each < 2**bits for each in (low, high)):
             raise Unsupported(
-                f"TMA holds a window's corners in {_IM2COL_BITS[len(axes)]} bits, "
+                f"TMA holds a window's corners in {bits} bits, "
                 "and the padding or the dilated kernel is larger"
             )
-        lower.append(corners[0])
-        upper.append(corners[1])
+        upper.append(high)
     *pixels, groups, channels = source.shape
     merged = source.reshaped((*pixels, groups * channels), (*source.strides[:-2], source.itemsize))
     steps = tuple(axis.pixel_step for axis in reversed(axes))
-    return TensorMap(merged, (gemm.k, gemm.tile.m), tuple(lower[::-1]), tuple(upper[::-1]), steps)
+    return TensorMap(merged, box, lower[::-1], tuple(upper[::-1]), steps)
 
 
 def _weight_boxes(gemm: Gemm, weights: View) -> TensorMap:

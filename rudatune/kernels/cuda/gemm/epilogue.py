@@ -8,34 +8,33 @@ from rudatune.kernels.cuda import instructions as isa
 from rudatune.kernels.cuda.elements import Element
 from rudatune.kernels.cuda.gemm.index_map import BiasMap, IndexMap, Params, WorkTile
 from rudatune.kernels.cuda.gemm.multipliers import SUBTILE_ROWS, Multiplier, Registers
-from rudatune.kernels.cuda.gemm.tiling import Tile
 from rudatune.kernels.cuda.instructions import CHUNK, WARP, Shared
 from rudatune.kernels.cuda.tracing import Value, shared_memory
 
 
-def _pitch(tile: Tile, element: Element) -> int:
+def _pitch(multiplier: Multiplier) -> int:
     # The padding sends the rows that one store instruction writes to different banks.
-    return tile.warp_shape[1] * element.accum.size + 2 * CHUNK
+    return multiplier.warp_shape[1] * multiplier.element.accum.size + 2 * CHUNK
 
 
-def epilogue_bytes(tile: Tile, element: Element) -> int:
-    return tile.warps * SUBTILE_ROWS * _pitch(tile, element)
+def epilogue_bytes(multiplier: Multiplier) -> int:
+    return multiplier.tile.warps * SUBTILE_ROWS * _pitch(multiplier)
 
 
 def store_results(
     multiplier: Multiplier, index_map: IndexMap, params: Params, work: WorkTile, accum: Registers
 ) -> None:
-    tile, element = multiplier.tile, multiplier.element
-    (rows, columns), (first_row, first_column) = tile.warp_shape, tile.warp_corner()
-    lane, pitch, width = isa.thread_index() % WARP, _pitch(tile, element), element.per_chunk
+    """Stores the rounded results or, with split-K, the accumulators as they are."""
+    element, is_split = multiplier.element, params.grid.splits.value > 1
+    (rows, columns), (first_row, first_column) = multiplier.warp_shape, multiplier.warp_corner()
+    lane, pitch, width = isa.thread_index() % WARP, _pitch(multiplier), element.per_chunk
     warp_address = shared_memory() + isa.thread_index() // WARP * (SUBTILE_ROWS * pitch)
 
     # A thread stores the same chunk of columns in every row that it takes.
     across = columns // width
     own_row, own_column = lane // across, lane % across * width
     own_address = warp_address + own_row * pitch + own_column * element.accum.size
-    column = work.column + first_column + own_column
-    has_column = column < params.grid.n
+    column, has_column = index_map.out_column(params, work.column + first_column + own_column)
     bias = _load_bias(element, index_map, params, work, column) if index_map.has_bias else None
 
     for subtile in range(rows // SUBTILE_ROWS):
@@ -49,14 +48,15 @@ def store_results(
             numbers = [number for chunk in chunks for number in element.accum.decode(chunk)]
             if bias:
                 numbers = [number + term for number, term in zip(numbers, bias, strict=True)]
-            row = work.row + first_row + own_row + (subtile * SUBTILE_ROWS + extra)
+            row = work.row + first_row + own_row + (subtile * multiplier.subtile_spacing + extra)
             offset, valid = index_map.out_row(params, work.problem, row)
             valid &= has_column
-            if index_map.splits_k and len(chunks) > 1:
-                is_split = params.grid.is_split > 0
+            if len(chunks) > 1:  # else rounding changes nothing, and one store serves both cases
                 address = isa.chunk_address(params.out, offset + column // element.accum.per_chunk)
-                for index, chunk in enumerate(chunks):
-                    isa.store_chunk(address + index * CHUNK, chunk, valid & is_split)
+                words = element.accum.encode(numbers)
+                for index in range(len(chunks)):
+                    own = words[4 * index : 4 * index + 4]
+                    isa.store_chunk(address + index * CHUNK, own, valid & is_split)
                 valid &= ~is_split
             address = isa.chunk_address(params.out, offset + column // width)
             isa.store_chunk(address, element.encode(numbers), valid)
@@ -66,8 +66,8 @@ def store_results(
 def _load_bias(
     element: Element, index_map: IndexMap, params: Params, work: WorkTile, column: Value
 ) -> list[Value]:
-    offset = (
-        cast(BiasMap, index_map).bias_offset(params, work.problem) + column // element.per_chunk
-    )
-    valid = (column < params.grid.n) & ~params.bias.equals(0)
+    """Zeros if the bias is null, and in every split but the first."""
+    first = cast(BiasMap, index_map).bias_offset(params, work.problem)
+    offset = first + column // element.per_chunk
+    valid = (column < params.grid.n) & ~params.bias.equals(0) & work.problem.k_begin.equals(0)
     return element.decode(isa.load_chunk(isa.chunk_address(params.bias, offset), valid))

@@ -1,6 +1,6 @@
 """What an operation tells the main loop: where its GEMM's elements are.
 
-An operation is a batch of GEMM problems (groups, phases, batch entries, splits), each of the form
+An operation is a batch of GEMM problems (groups, phases, batch entries), each of the form
 `out[m, n] = a[m, k] @ b[k, n]`. Rows, columns and k count elements; offsets count chunks.
 The functions are pure. The compiler moves what does not depend on k out of the loop.
 """
@@ -10,21 +10,27 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
-from rudatune.kernels.cuda.parameters import Divisor, Int32
-from rudatune.kernels.cuda.tracing import Value
+from rudatune.kernels.cuda.parameters import Divisor, Int32, divide
+from rudatune.kernels.cuda.tracing import Value, constant, minimum, select
 
 Access = tuple[Value, Value]  # a chunk's offset or address, and whether it is in bounds
 
 
 class Grid(NamedTuple):
-    """How blocks map to tiles. They go down a band of row tiles first, for reuse in L2."""
+    """How blocks map to tiles: a block's index is `[problem, split, band, phase, column, row]`.
+
+    Blocks that run together so share their operands in L2. A band is a few row tiles, and all
+    phases of a strided dgrad read the same rows of the gradient.
+    """
 
     m: Int32
     n: Int32
+    splits: Divisor
     bands: Divisor
+    phases: Divisor
     column_tiles: Divisor
     band_tiles: Divisor
-    is_split: Int32  # whether blocks write unrounded partial sums, for split-K
+    split_stride: Int32  # of the output
 
 
 class GemmProblem(NamedTuple):
@@ -36,6 +42,20 @@ class GemmProblem(NamedTuple):
     b_offset: Value
     out_offset: Value
     details: Any  # specific to the index map
+
+
+def take_split(
+    problem: GemmProblem, split: Value, splits: Divisor, out_stride: Value, step: int
+) -> GemmProblem:
+    """One split of a problem whose k starts at 0. Splits differ in length by at most one `step`."""
+    each, longer = divide((problem.k_end + (step - 1)) // step, splits)
+    first = split * each + minimum(split, longer)
+    end = first + each + select(split < longer, constant(1), 0)
+    return problem._replace(
+        k_begin=minimum(first * step, problem.k_end),
+        k_end=minimum(end * step, problem.k_end),
+        out_offset=problem.out_offset + split * out_stride,
+    )
 
 
 class WorkTile(NamedTuple):
@@ -80,9 +100,6 @@ class IndexMap(Protocol):
     def has_bias(self) -> bool: ...
 
     @property
-    def splits_k(self) -> bool: ...
-
-    @property
     def shape_type(self) -> type:
         """The class of `Params.shape`."""
 
@@ -103,16 +120,17 @@ class IndexMap(Protocol):
     def out_row(self, params: Params, problem: GemmProblem, row: Value) -> Access:
         """The offset of `out[row, 0]`, and whether there is such a row."""
 
+    def out_column(self, params: Params, column: Value) -> tuple[Value, Value]:
+        """Where in a row of the output this column lies, and whether there is such a column."""
+
+    def a_box(self, params: Params, problem: GemmProblem, row: Value, k: Value) -> Box:
+        """The TMA copy that starts at `a[row, k]`."""
+
+    def b_box(self, params: Params, problem: GemmProblem, column: Value, k: Value) -> Box:
+        """The TMA copy that starts at `b[k, column]`."""
+
 
 class BiasMap(Protocol):
     """An index map whose epilogue adds a bias."""
 
     def bias_offset(self, params: Params, problem: GemmProblem) -> Value: ...
-
-
-class BoxMap(Protocol):
-    """An index map that TMA can follow."""
-
-    def a_box(self, params: Params, problem: GemmProblem, row: Value, k: Value) -> Box: ...
-
-    def b_box(self, params: Params, problem: GemmProblem, column: Value, k: Value) -> Box: ...

@@ -6,18 +6,26 @@ blocks until the step's data has arrived. A block-wide barrier follows every `wa
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import NamedTuple, cast
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import attrs
 
 from rudatune.kernels.cuda import instructions as isa
 from rudatune.kernels.cuda.elements import Element
-from rudatune.kernels.cuda.gemm.index_map import Access, BoxMap, IndexMap, Params, WorkTile
+from rudatune.kernels.cuda.gemm.index_map import Access, IndexMap, Params, WorkTile, take_split
 from rudatune.kernels.cuda.gemm.multipliers import Registers
 from rudatune.kernels.cuda.gemm.tiling import SharedTile, Tile
 from rudatune.kernels.cuda.instructions import CHUNK, Shared
-from rudatune.kernels.cuda.tracing import Value, constant, select, shared_memory, when
+from rudatune.kernels.cuda.parameters import unravel
+from rudatune.kernels.cuda.tracing import (
+    Value,
+    constant,
+    pass_tensor_maps_by_value,
+    select,
+    shared_memory,
+    when,
+)
 
 BARRIER_BYTES = 8
 
@@ -42,6 +50,18 @@ class Loader:
     b: SharedTile
     stage_bytes: int
     barriers: int  # where they start in shared memory
+
+    def locate(self, *arguments: Any) -> tuple[Params, WorkTile]:
+        """The kernel's arguments by name, and this block's work."""
+        params, k = Params(*arguments), self.tile.k_bytes // self.element.size
+        grid = params.grid
+        lengths = grid.splits, grid.bands, grid.phases, grid.column_tiles, grid.band_tiles
+        index, split, band, phase, column_tile, in_band = unravel(isa.block_index(), lengths)
+        problem = self.index_map.problem(params.shape, index * grid.phases.value + phase)
+        problem = take_split(problem, split, grid.splits, grid.split_stride, k)
+        row_tile = band * grid.band_tiles.value + in_band
+        steps = (problem.k_end - problem.k_begin + (k - 1)) // k
+        return params, WorkTile(problem, row_tile * self.tile.m, column_tile * self.tile.n, steps)
 
     def state(self, step: int) -> PipelineState:
         """The state at a step that is less than the number of stages."""
@@ -108,7 +128,7 @@ class Loader:
             )
             yield isa.chunk_address(params.b, offset), valid
 
-    def _place(self, shared: SharedTile, line: Value, byte: Value) -> Access:
+    def _place(self, shared: SharedTile, line: Value, byte: Value) -> tuple[Value, Value]:
         """The row or column within the tile, and the k within the step."""
         along = byte // self.element.size
         return (line, along) if shared.k_major else (along, line)
@@ -145,39 +165,50 @@ class AsyncLoader(Loader):
 class TmaLoader(Loader):
     """One thread asks TMA for whole tiles, and each stage's `mbarrier` counts their bytes."""
 
+    def locate(self, *arguments: Any) -> tuple[Params, WorkTile]:
+        pass_tensor_maps_by_value(2, self.element.arch)
+        return super().locate(*arguments)
+
     def open(self) -> None:
         with when(isa.thread_index().equals(0)):
-            for stage in range(self.tile.stages):
-                isa.mbarrier_init(shared_memory() + (self.barriers + stage * BARRIER_BYTES))
-            isa.fence_proxy_async()
+            self.init_barriers([1] * self.tile.stages)
         isa.sync_block()
 
     def fetch(self, params: Params, work: WorkTile, state: PipelineState) -> Registers:
-        boxes = cast(BoxMap, self.index_map)
-        operands = (
-            (self.a, params.a, boxes.a_box, work.row),
-            (self.b, params.b, boxes.b_box, work.column),
-        )
         with when(isa.thread_index().equals(0) & (state.step < work.steps)):
-            barrier, k = self._barrier(state), self._first_k(work, state)
             isa.fence_proxy_async()
-            isa.mbarrier_expect_bytes(barrier, (self.tile.m + self.tile.n) * self.tile.k_bytes)
-            for shared, tensor_map, box_at, first in operands:
-                for byte in range(0, shared.line_bytes, shared.pitch):  # a copy per panel
-                    along = byte // self.element.size
-                    place = (first, k + along) if shared.k_major else (first + along, k)
-                    target = state.address + (shared.start + byte * shared.lines)
-                    isa.tma_load(target, tensor_map, barrier, *box_at(params, work.problem, *place))
+            self.copy(params, work, state)
         isa.sync_warp()  # the matrix instructions that follow need the whole warp
         return ()
 
     def wait(self, work: WorkTile, state: PipelineState) -> None:
         with when(state.step < work.steps):
-            isa.mbarrier_wait(self._barrier(state), state.parity)
+            isa.mbarrier_wait(self.barrier(state.stage), state.parity)
         isa.sync_warp()
 
-    def _barrier(self, state: PipelineState) -> Value:
-        return shared_memory() + self.barriers + state.stage * BARRIER_BYTES
+    def barrier(self, index: Value) -> Value:
+        """The address of an mbarrier. The first `stages` of them count each stage's bytes."""
+        return shared_memory() + self.barriers + index * BARRIER_BYTES
+
+    def init_barriers(self, arrivals: Sequence[int]) -> None:
+        """For one thread to call, before a block-wide barrier."""
+        for index, count in enumerate(arrivals):
+            isa.mbarrier_init(self.barrier(constant(index)), count)
+        isa.fence_proxy_async()
+
+    def copy(self, params: Params, work: WorkTile, state: PipelineState) -> None:
+        """For one thread to call: starts the step's copies, one for each panel."""
+        barrier, k = self.barrier(state.stage), self._first_k(work, state)
+        isa.mbarrier_expect_bytes(barrier, (self.tile.m + self.tile.n) * self.tile.k_bytes)
+        for shared, tensor_map, box_at, first in (
+            (self.a, params.a, self.index_map.a_box, work.row),
+            (self.b, params.b, self.index_map.b_box, work.column),
+        ):
+            for byte in range(0, shared.line_bytes, shared.pitch):
+                along = byte // self.element.size
+                place = (first, k + along) if shared.k_major else (first + along, k)
+                target = state.address + (shared.start + byte * shared.lines)
+                isa.tma_load(target, tensor_map, barrier, *box_at(params, work.problem, *place))
 
 
 LOADERS: dict[str, type[Loader]] = {"sync": SyncLoader, "async": AsyncLoader, "tma": TmaLoader}

@@ -1,4 +1,4 @@
-"""A batched matmul as a GEMM: one problem for each batch entry and split."""
+"""A batched matmul as a GEMM: one problem for each batch entry."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import attrs
 from rudatune.kernels.cuda.gemm.index_map import Access, Box, GemmProblem, Params
 from rudatune.kernels.cuda.parameters import Divisor, Int32, divisor, unravel
 from rudatune.kernels.cuda.plans import View
-from rudatune.kernels.cuda.tracing import Value, constant, minimum, select
+from rudatune.kernels.cuda.tracing import Value, constant, select
 
 BATCH_AXES = 2
 
@@ -27,16 +27,12 @@ class MatmulShape(NamedTuple):
 
     batch: tuple[BatchAxis, ...]
     k: Int32
-    split_k: Int32
     a_line_stride: Int32
     b_line_stride: Int32
     out_row_stride: Int32
-    split_stride: Int32
 
 
-def matmul_shape(
-    views: Sequence[View], split_stride: int, k: int, split_k: int, *, out_unit: int
-) -> MatmulShape:
+def matmul_shape(views: Sequence[View], k: int, *, out_unit: int) -> MatmulShape:
     """For chunked `a` and `b`. The strides of `out` are given in units of `out_unit` bytes."""
     a, b, out = views
     *out_strides, out_row_stride = (stride // out_unit for stride in out.strides[:-1])
@@ -44,22 +40,18 @@ def matmul_shape(
     *b_strides, b_line_stride = b.chunk_strides
     axes = zip(map(divisor, out.shape[:-2]), a_strides, b_strides, out_strides, strict=True)
     batch = tuple(BatchAxis(*axis) for axis in axes)
-    return MatmulShape(
-        batch, k, split_k, a_line_stride, b_line_stride, out_row_stride, split_stride // out_unit
-    )
+    return MatmulShape(batch, k, a_line_stride, b_line_stride, out_row_stride)
 
 
 def locate_problem(shape: MatmulShape, index: Value) -> GemmProblem:
     """The problem's details are its batch coordinates."""
-    split, *entry = unravel(index, [axis.length for axis in shape.batch])
-    a_offset, b_offset, out_offset = constant(0), constant(0), split * shape.split_stride
+    entry = unravel(index, [axis.length for axis in shape.batch[1:]])
+    a_offset = b_offset = out_offset = constant(0)
     for axis, coordinate in zip(shape.batch, entry, strict=True):
         a_offset += coordinate * axis.a_stride
         b_offset += coordinate * axis.b_stride
         out_offset += coordinate * axis.out_stride
-    begin = minimum(split * shape.split_k, shape.k)
-    end = begin + minimum(shape.split_k, shape.k - begin)
-    return GemmProblem(begin, end, a_offset, b_offset, out_offset, entry)
+    return GemmProblem(constant(0), shape.k, a_offset, b_offset, out_offset, entry)
 
 
 @attrs.frozen
@@ -70,7 +62,6 @@ class MatmulMap:
     width: int  # elements in a chunk
     b_consecutive_k = False
     has_bias = False
-    splits_k = True
     shape_type = MatmulShape
     rank = BATCH_AXES
 
@@ -89,6 +80,9 @@ class MatmulMap:
 
     def out_row(self, params: Params, problem: GemmProblem, row: Value) -> Access:
         return problem.out_offset + row * params.shape.out_row_stride, row < params.grid.m
+
+    def out_column(self, params: Params, column: Value) -> tuple[Value, Value]:
+        return column, column < params.grid.n
 
     def a_box(self, params: Params, problem: GemmProblem, row: Value, k: Value) -> Box:
         return self._box(0, problem, [axis.a_stride for axis in params.shape.batch], row, k)

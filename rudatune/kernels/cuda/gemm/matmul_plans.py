@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 
 from rudatune.kernels.cuda.elements import chunk_length
-from rudatune.kernels.cuda.gemm.config import GemmConfig, plan_grid, tile_count
-from rudatune.kernels.cuda.gemm.main_loop import Gemm
+from rudatune.kernels.cuda.gemm.config import GemmConfig, plan_grid, splits_for_accuracy
+from rudatune.kernels.cuda.gemm.cost_model import GemmShape, choose_splits, tile_count
+from rudatune.kernels.cuda.gemm.kernel import Gemm
 from rudatune.kernels.cuda.gemm.matmul_map import BATCH_AXES, MatmulMap, matmul_shape
 from rudatune.kernels.cuda.gemm.tiling import SharedTile
 from rudatune.kernels.cuda.instructions import CHUNK
@@ -19,7 +20,7 @@ from rudatune.kernels.cuda.plans import (
     fit_leading_axes,
     require_32_bit_indices,
 )
-from rudatune.kernels.cuda.repack import chunked, kernel_output, unpack_output
+from rudatune.kernels.cuda.repack import chunked, kernel_output, limit_splits, unpack_output
 from rudatune.kernels.tasks import DType, MatmulTask
 
 
@@ -44,12 +45,13 @@ def plan_matmul(gpu: Gpu, config: GemmConfig, task: MatmulTask) -> LaunchPlan:
     ]
     a, b = (chunked(plan, view, dense=by_tma and not _suits_tma(view)) for view in lines)
     tiles = tile_count(gemm.tile, m, n)
-    splits, split_k = config.split(gpu, gemm, out, math.prod(batch) * tiles, task.k)
+    splits = choose_splits(gpu, gemm, GemmShape(math.prod(batch), m, n, task.k))
+    splits = limit_splits(out, max(splits, splits_for_accuracy(gemm, task.k)))
     output = kernel_output(plan, out, splits)
 
-    grid = plan_grid(gemm.tile, m, n, splits)
+    grid = plan_grid(gemm.tile, m, n, output)
     for piece in fit_leading_axes([a, b, output.first()], 2, BATCH_AXES):
-        shape = matmul_shape(piece, output.strides[0], task.k, split_k, out_unit=CHUNK)
+        shape = matmul_shape(piece, task.k, out_unit=CHUNK)
         inputs: list[View | TensorMap] = [*piece[:2]]
         if by_tma:
             inputs = [_boxes(*pair) for pair in zip(piece[:2], gemm.shared_tiles(), strict=True)]

@@ -19,7 +19,7 @@ from rudatune.kernels.cuda.instructions import CHUNK, WARP, Shared
 from rudatune.kernels.cuda.tracing import Value, constant
 
 SUBTILE_ROWS = 16
-_TENSOR_TYPES = {"float16": "f16", "bfloat16": "bf16", "float32": "tf32"}
+TENSOR_TYPES = {"float16": "f16", "bfloat16": "bf16", "float32": "tf32"}
 
 Registers = Sequence[Sequence[Value]]
 
@@ -48,6 +48,8 @@ class Multiplier:
     element: Element
     a: SharedTile
     b: SharedTile
+    loaded_as_tf32: bool  # whether the loader has rounded float32 already
+    subtile_spacing = SUBTILE_ROWS  # from one of a warp's subtiles to the next, in rows
 
     @staticmethod
     def padding(element: Element, k_major: bool) -> int:
@@ -59,12 +61,26 @@ class Multiplier:
         return 2 * CHUNK
 
     @property
+    def warp_shape(self) -> tuple[int, int]:
+        """Each warp's rows and columns: as square as can be, since that takes the fewest loads."""
+        rows, columns = self.tile.m, self.tile.n
+        for _ in range(self.tile.warps.bit_length() - 1):
+            rows, columns = (rows // 2, columns) if rows >= columns else (rows, columns // 2)
+        return rows, columns
+
+    def warp_corner(self) -> tuple[Value, Value]:
+        """This warp's first row and column in the tile."""
+        rows, columns = self.warp_shape
+        warp, across = isa.thread_index() // WARP, self.tile.n // columns
+        return warp // across * rows, warp % across * columns
+
+    @property
     def slices(self) -> int:
         return self.tile.k_bytes // self.slice_bytes
 
     @property
     def fragment_registers(self) -> int:
-        return sum(self.tile.warp_shape) * self.slice_bytes // 4 // WARP
+        return sum(self.warp_shape) * self.slice_bytes // 4 // WARP
 
     def zeros(self) -> Registers:
         raise NotImplementedError
@@ -83,9 +99,7 @@ class Multiplier:
         raise NotImplementedError
 
     def _operands(self) -> list[WarpOperand]:
-        fields = zip(
-            "ab", (self.a, self.b), self.tile.warp_corner(), self.tile.warp_shape, strict=True
-        )
+        fields = zip("ab", (self.a, self.b), self.warp_corner(), self.warp_shape, strict=True)
         return [WarpOperand(*each) for each in fields]
 
     def _at(
@@ -99,7 +113,9 @@ class Multiplier:
         return operand.shared.address(stage, k, across * size, more[1], more[0] * size)
 
     def _for_tensor_cores(self, words: list[Value]) -> list[Value]:
-        return [isa.round_to_tf32(word) for word in words] if self.element.size == 4 else words
+        if self.element.size == 2 or self.loaded_as_tf32:
+            return words
+        return [isa.round_to_tf32(word, self.element.arch) for word in words]
 
 
 class FmaMultiplier(Multiplier):
@@ -114,11 +130,11 @@ class FmaMultiplier(Multiplier):
 
     @property
     def fragment_registers(self) -> int:
-        rows, columns = self.tile.warp_shape
+        rows, columns = self.warp_shape
         return (rows // 4 + columns // 8) * 4
 
     def zeros(self) -> Registers:
-        rows, columns = self.tile.warp_shape
+        rows, columns = self.warp_shape
         return [self.element.zeros(columns // 8) for _ in range(rows // 4)]
 
     def multiply(self, accum: Registers, fragments: Fragments) -> Registers:
@@ -177,11 +193,11 @@ class WmmaMultiplier(Multiplier):
         return 2 * CHUNK if element.size == 4 and not k_major else CHUNK
 
     def zeros(self) -> Registers:
-        rows, columns = self.tile.warp_shape
+        rows, columns = self.warp_shape
         return [self.element.zeros(8) for _ in range(rows // 16 * columns // 16)]
 
     def multiply(self, accum: Registers, fragments: Fragments) -> Registers:
-        kind = _TENSOR_TYPES[self.element.dtype]
+        kind = TENSOR_TYPES[self.element.dtype]
         types = "f32.f32" if kind == "f16" else f"f32.{kind}.{kind}.f32"
         orders = ".".join(self._order(operand) for operand in self._operands())
         instruction = f"wmma.mma.sync.aligned.{orders}.{self._shape}.{types}"
@@ -191,7 +207,7 @@ class WmmaMultiplier(Multiplier):
         ]
 
     def store_subtile(self, accum: Registers, subtile: int, address: Value, pitch: int) -> None:
-        across = self.tile.warp_shape[1] // 16
+        across = self.warp_shape[1] // 16
         instruction = f"wmma.store.d.sync.aligned.row.{self._shape}.shared.f32"
         for index, block in enumerate(accum[subtile * across : (subtile + 1) * across]):
             isa.wmma_store(instruction, Shared(address, index * 16 * 4), pitch // 4, block)
@@ -205,7 +221,7 @@ class WmmaMultiplier(Multiplier):
         return "row" if operand.shared.k_major == (operand.name == "a") else "col"
 
     def _load_operand(self, stage: Value, operand: WarpOperand, k: int) -> Registers:
-        kind = _TENSOR_TYPES[self.element.dtype]
+        kind = TENSOR_TYPES[self.element.dtype]
         form = f"{operand.name}.sync.aligned.{self._order(operand)}.{self._shape}.shared.{kind}"
         pitch, words = operand.shared.pitch // self.element.size, 8 if kind == "f16" else 4
         addresses = [self._at(stage, operand, (0, 0), (i, k)) for i in range(0, operand.length, 16)]
@@ -224,11 +240,11 @@ class MmaMultiplier(Multiplier):
         return 2 * CHUNK if element.size == 4 and not k_major else 0
 
     def zeros(self) -> Registers:
-        rows, columns = self.tile.warp_shape
+        rows, columns = self.warp_shape
         return [self.element.zeros(4) for _ in range(rows // 16 * columns // 8)]
 
     def multiply(self, accum: Registers, fragments: Fragments) -> Registers:
-        kind = _TENSOR_TYPES[self.element.dtype]
+        kind = TENSOR_TYPES[self.element.dtype]
         columns = [words[half : half + 2] for words in fragments.b for half in (0, 2)]
         pairs = [(a, b) for a in fragments.a for b in columns]
         depth = self.slice_bytes // self.element.size
@@ -245,7 +261,7 @@ class MmaMultiplier(Multiplier):
         return accum
 
     def store_subtile(self, accum: Registers, subtile: int, address: Value, pitch: int) -> None:
-        lane, across = isa.thread_index() % WARP, self.tile.warp_shape[1] // 8
+        lane, across = isa.thread_index() % WARP, self.warp_shape[1] // 8
         address += lane // 4 * pitch + lane % 4 * 8
         for index, block in enumerate(accum[subtile * across : (subtile + 1) * across]):
             for half in (0, 1):  # two adjacent columns, in rows 8 apart
@@ -275,10 +291,3 @@ class MmaMultiplier(Multiplier):
             return [isa.load_shared(address, 1)[0] for address in addresses]
 
         return [self._for_tensor_cores(words(first)) for first in range(0, operand.length, 16)]
-
-
-MULTIPLIERS: dict[str, type[Multiplier]] = {
-    "fma": FmaMultiplier,
-    "cmma": WmmaMultiplier,
-    "mma": MmaMultiplier,
-}

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import attrs
 
-from rudatune.kernels.cuda.instructions import CHUNK, WARP, Shared, thread_index
+from rudatune.kernels.cuda.instructions import CHUNK, WARP, Shared
 from rudatune.kernels.cuda.tracing import Value
 
 _BANK_ROW = 128  # bytes that the 32 banks cover
-_SWIZZLE_LINES = 8  # lines after which every swizzle repeats
+SWIZZLE_LINES = 8  # lines after which every swizzle repeats
 
 
 @attrs.frozen(kw_only=True)
@@ -18,25 +18,12 @@ class Tile:
     m: int
     n: int
     k_bytes: int
-    warps: int
+    warps: int  # that multiply; a warp-specialized kernel has a producer warp besides
     stages: int = 2
 
     @property
     def threads(self) -> int:
         return self.warps * WARP
-
-    @property
-    def warp_shape(self) -> tuple[int, int]:
-        """Each warp's share: as square as can be, since that takes the fewest loads."""
-        rows, columns = self.m, self.n
-        for _ in range(self.warps.bit_length() - 1):
-            rows, columns = (rows // 2, columns) if rows >= columns else (rows, columns // 2)
-        return rows, columns
-
-    def warp_corner(self) -> tuple[Value, Value]:
-        rows, columns = self.warp_shape
-        warp, across = thread_index() // WARP, self.n // columns
-        return warp // across * rows, warp % across * columns
 
 
 @attrs.frozen(kw_only=True)
@@ -75,10 +62,10 @@ class SharedTile:
             offset = self.start + more_lines * pitch + more_bytes
             return Shared(stage + (line * pitch + byte), offset)
         panel = self.lines * pitch
-        line, byte = line + more_lines % _SWIZZLE_LINES, byte + more_bytes % pitch
+        line, byte = line + more_lines % SWIZZLE_LINES, byte + more_bytes % pitch
         swizzle = line * pitch // _BANK_ROW % (pitch // CHUNK) * CHUNK
         inside = byte // pitch * panel + line * pitch + (byte % pitch ^ swizzle)
-        whole_lines = more_lines - more_lines % _SWIZZLE_LINES
+        whole_lines = more_lines - more_lines % SWIZZLE_LINES
         return Shared(
             stage + inside, self.start + more_bytes // pitch * panel + whole_lines * pitch
         )
