@@ -10,6 +10,7 @@ from rudatune.space import Space
 from rudatune.tunable import Tunable
 from rudatune.tunable_set import Outcome, TunableSet
 from rudatune.tuner import LocalTuner, Stats
+from rudatune.values.registry import register_type
 
 __all__ = [
     "Decision",
@@ -31,6 +32,7 @@ __all__ = [
     "get_device",
     "pointer_align",
     "pow2_factor",
+    "register_type",
     "stride_align",
     "tuned",
 ]

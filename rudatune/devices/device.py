@@ -105,7 +105,7 @@ class Device:
 
     @property
     def kind(self) -> str:
-        """`"cpu"` or `"cuda"`."""
+        """`"cpu"`, `"cuda"`, or PyTorch's name for a device on which calls run untuned."""
         return self._kind
 
     @property

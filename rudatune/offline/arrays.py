@@ -13,7 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rudatune.devices.arrays import adapter_for
-from rudatune.values.spans import bfloat16_values, host_values, reach, span_of
+from rudatune.values.floats import decode
+from rudatune.values.spans import host_values, reach, span_of
 
 PAGE = 4096
 _POOL_LENGTH = 262_147  # a prime, so that no row of an operand repeats another
@@ -112,9 +113,7 @@ def to_host(array: Any) -> NDArray[Any]:
     """The values of a float array of any library, in float32 or wider."""
     span = span_of(array)
     assert span is not None
-    values = host_values(span, None)
-    if span.dtype_name == "bfloat16":
-        return bfloat16_values(values)
+    values = decode(host_values(span, None), span.dtype_name)
     return values.astype(np.promote_types(values.dtype, np.float32))
 
 

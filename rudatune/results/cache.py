@@ -30,6 +30,7 @@ class Entry:
         """Whether there is nothing new to race: no other toolchain, no new or edited member."""
         record, sources = self.record, request.sources
         is_covered = sources.members.items() <= record.members.items()
+        is_covered &= sources.check == record.check
         return record.pinned or (
             record.toolchain == request.toolchain
             and (is_covered or sources.digest in self.tuned_sets)

@@ -9,8 +9,10 @@ import attrs
 
 from rudatune.decision import Trial
 from rudatune.results.request import Request
-from rudatune.store.record import Cause, Record
+from rudatune.store.record import Cause, Doubt, Record
 from rudatune.tunable import AnyTunable
+
+MAX_RETRIES = 3  # after which a provisional verdict stands
 
 
 class Verdict(NamedTuple):
@@ -24,23 +26,33 @@ class Verdict(NamedTuple):
 class History:
     """The trials of a key's earlier record that still hold.
 
-    None does under another toolchain, and an edited candidate's does not.
+    None does under another toolchain, and an edited candidate's does not. Another check or
+    tolerance voids every comparison, and `retry_doubt` the verdicts that were provisional.
     """
 
-    def __init__(self, request: Request, record: Record | None) -> None:
+    def __init__(self, request: Request, record: Record | None, retry_doubt: bool = False) -> None:
         self._request = request
         self.record = record if record and record.toolchain == request.toolchain else None
         self.trials: dict[str, Trial] = {}  # of today's candidates, unedited since
         self.passed: list[AnyTunable] = []  # the ok ones among those, the winner first
         self._absent: dict[str, Trial] = {}  # kept in case the set gets them back
+        self._old_doubt = self.record.doubt if self.record else None
+        self._is_retry = retry_doubt and self._old_doubt is not None
+        self.voided: list[AnyTunable] = []  # unedited, but to be tried again
         if self.record is not None:
             self._read(self.record)
 
     def _read(self, record: Record) -> None:
         spec, sources = self._request.spec, self._request.sources
         unedited = {}
+        doubted = set(record.doubt.candidates if record.doubt and self._is_retry else ())
         for trial in record.trials:
-            if (tunable := spec.find(trial.name)) is None:
+            tunable = spec.find(trial.name)
+            was_compared = trial.status in ("ok", "wrong")
+            is_void = trial.name in doubted or (was_compared and record.check != sources.check)
+            if is_void and trial.name not in record.unsafe_names:
+                self.voided += [tunable] if tunable else []
+            elif tunable is None:
                 self._absent[trial.name] = trial
             elif record.sources.get(trial.name) == sources.of(tunable):
                 unedited[trial.name] = tunable
@@ -74,6 +86,7 @@ class History:
         covered: Collection[str] = (),
         finished: bool = False,
         shortlisted: bool | None = None,
+        doubt: Doubt | None = None,
     ) -> Record:
         """The record after new `verdicts`, whose race gave `ranking`.
 
@@ -100,10 +113,21 @@ class History:
             compile_seconds={
                 n: s for n, s in {**old.compile_seconds, **compiles}.items() if n in merged
             },
+            check=request.sources.check,
+            doubt=self._merge_doubts(doubt),
             sources=sources,
             members=members | {name: today[name] for name in covered},
             causes={name: cause for name, cause in causes.items() if cause and name in merged},
         )
+
+    def _merge_doubts(self, new: Doubt | None) -> Doubt | None:
+        if (old := self._old_doubt) is None:
+            return new
+        if self._is_retry:
+            retries = old.retries + 1
+            return attrs.evolve(new, retries=retries) if new and retries < MAX_RETRIES else None
+        names = dict.fromkeys(old.candidates + (new.candidates if new else ()))
+        return attrs.evolve(old, candidates=tuple(names))
 
     def _merge_rankings(self, trials: Mapping[str, Trial], new: Sequence[str]) -> tuple[str, ...]:
         seconds = {n: trial.seconds for n, trial in trials.items() if trial.seconds is not None}

@@ -21,6 +21,7 @@ from rudatune.store.record import Address
 
 class State(enum.Enum):
     FOUND = enum.auto()
+    PROVISIONAL = enum.auto()  # it is current, but rests on doubtful evidence
     STALE = enum.auto()  # it has a winner, but the toolchain or the set has changed since
     MISSING = enum.auto()
 
@@ -69,9 +70,10 @@ class Results:
         the store is not asked.
         """
         cache = self.cache(request.settings)
-        wanted = (State.FOUND, State.STALE) if stale_ok else (State.FOUND,)
+        wanted = (State.FOUND, State.PROVISIONAL, *[State.STALE] * stale_ok)
         own = _classify(cache.get(request.address), request)
-        if reload and own.state not in wanted:
+        # Another process may have settled a provisional result.
+        if reload and (own.state not in wanted or own.state is State.PROVISIONAL):
             own = _classify(cache.reload(request.address), request)
         if own.state in wanted:
             return own
@@ -97,7 +99,7 @@ class Results:
                 log.warning("%s", printable(message))
         checked = {trial.name for trial in record.trials if trial.status == "ok"}
         ranking = (name, *(other for other in record.ranking if other in checked - {name}))
-        pinned = attrs.evolve(record, ranking=ranking, pinned=True, finished=True)
+        pinned = attrs.evolve(record, ranking=ranking, pinned=True, finished=True, doubt=None)
         return cache.save(pinned, "pinned")
 
     def _look_up_nearest(self, request: Request, shipped: Entry | None) -> Lookup | None:
@@ -120,4 +122,6 @@ class Results:
 def _classify(entry: Entry | None, request: Request) -> Lookup:
     if entry is None or entry.winner_in(request) is None:
         return Lookup(State.MISSING, entry)
-    return Lookup(State.FOUND if entry.is_current(request) else State.STALE, entry)
+    if not entry.is_current(request):
+        return Lookup(State.STALE, entry)
+    return Lookup(State.PROVISIONAL if entry.record.doubt else State.FOUND, entry)

@@ -33,10 +33,27 @@ class Cause(enum.Enum):
     CONTEXT_LOST = "context lost"  # it faulted, and the device could not be used again
     ISOLATED_RUN = "isolated run"  # it crashed, hung or wrote out of bounds in a child process
     MEMORY = "memory"  # it ran out, which it may not do another time
+    INCOMPARABLE = "incomparable"  # there is no telling whether it is right
 
 
 # Records of release 0.1.0 have no `cause`. Their reasons begin with these words.
 _CAUSES_BY_PREFIX = {"lost the device": Cause.CONTEXT_LOST, "its isolated run": Cause.ISOLATED_RUN}
+
+
+class DoubtKind(enum.Enum):
+    REFERENCE_RAISED = "reference raised"  # so the others were compared with a stand-in
+    NON_FINITE_INPUTS = "non-finite inputs"  # on which some candidate failed or was wrong
+    BLANK_INPUTS = "blank inputs"  # they were all zeros, which proves little
+
+
+@attrs.frozen
+class Doubt:
+    """What makes a record provisional, and which verdicts a later call should repeat."""
+
+    kind: DoubtKind
+    candidates: tuple[str, ...]
+    inputs: tuple[str, ...] = ()  # the paths of those that were non-finite or blank
+    retries: int = 0
 
 
 class Address(NamedTuple):
@@ -72,8 +89,10 @@ class Record:
     # space and heuristic that the tuning took into account.
     sources: Mapping[str, str] = attrs.field(factory=dict)
     members: Mapping[str, str] = attrs.field(factory=dict)
+    check: str = ""  # of the check and the tolerance; empty for the built-in ones
     causes: Mapping[str, Cause] = attrs.field(factory=dict)  # by candidate
     compile_seconds: Mapping[str, float] = attrs.field(factory=dict)  # of those that took long
+    doubt: Doubt | None = None
 
     @property
     def winner(self) -> str | None:
@@ -110,6 +129,8 @@ def to_json(record: Record) -> dict[str, Any]:
             for trial in record.trials
         ],
         "members": dict(sorted(record.members.items())),
+        **({"check": record.check} if record.check else {}),
+        **({"doubt": _doubt_to_json(record.doubt)} if record.doubt else {}),
     }
 
 
@@ -144,6 +165,8 @@ def from_json(document: Any) -> Record:
         },
         sources={e["name"]: field_of(e, "source", str) for e in entries if e.get("source")},
         members=members,
+        check=field_of(document, "check", str) if "check" in document else "",
+        doubt=_doubt_from_json(document["doubt"]) if "doubt" in document else None,
         causes={entry["name"]: cause for entry in entries if (cause := _cause_of(entry))},
     )
 
@@ -186,6 +209,19 @@ def _seconds_of(trial: dict[str, Any], name: str) -> Any:
     if type(seconds) not in (int, float) or not 0 <= seconds < math.ldexp(1, 64):
         raise Damaged(f"an 'ok' trial needs its {name!r}")
     return seconds
+
+
+def _doubt_to_json(doubt: Doubt) -> dict[str, Any]:
+    lists = {"candidates": list(doubt.candidates), "inputs": list(doubt.inputs)}
+    return {"kind": doubt.kind.value, **lists, "retries": doubt.retries}
+
+
+def _doubt_from_json(entry: Any) -> Doubt:
+    candidates, inputs = (tuple(field_of(entry, name, list)) for name in ("candidates", "inputs"))
+    kind = next((kind for kind in DoubtKind if kind.value == entry.get("kind")), None)
+    if kind is None or not all(isinstance(text, str) for text in candidates + inputs):
+        raise Damaged("'doubt' needs a known 'kind', and strings in its lists")
+    return Doubt(kind, candidates, inputs, field_of(entry, "retries", int))
 
 
 def _cause_of(trial: dict[str, Any]) -> Cause | None:

@@ -1,4 +1,4 @@
-"""Noticing a key that never repeats, which makes every call a tuning."""
+"""Noticing keys that mislead: one that never repeats, and those that two sets share."""
 
 from __future__ import annotations
 
@@ -17,7 +17,22 @@ class KeyWatch:
 
     def __init__(self) -> None:
         self._values: defaultdict[tuple[str, str], set[object]] = defaultdict(set)
+        self._unnamed_sets: dict[str, frozenset[str]] = {}  # the code of the first, by hardware
         self._warn = WarnOnce()
+
+    def note_set(self, request: Request) -> None:
+        """A set that only adds candidates to another, or lacks some, is the same operation."""
+        if request.address.set_name or request.settings.mode == "off":
+            return
+        code = request.sources.code
+        first = self._unnamed_sets.setdefault(request.address.hardware, code)
+        if not (code <= first or first <= code):
+            self._warn(
+                None,
+                f"the tuner {request.address.tuner!r} is used with two different sets that have no "
+                "name, so equal keys of theirs overwrite each other's results. Give each a name, "
+                "as in TunableSet(key_fn, name='forward').",
+            )
 
     def note_miss(self, request: Request) -> None:
         set_name = request.address.set_name

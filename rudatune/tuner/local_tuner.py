@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import sys
 import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -35,6 +36,7 @@ from rudatune.tunable_set import AnySet, TunableSet
 from rudatune.tuner.builds import Builds
 from rudatune.tuner.miss import MissPath
 from rudatune.tuner.routes import Route, Routes, interceptor, route_through
+from rudatune.tuning.trial.obstacles import is_traced
 
 Ins = TypeVarTuple("Ins")
 Args = TypeVarTuple("Args")
@@ -370,7 +372,18 @@ class LocalTuner:
             settings=settings,
         )
 
-    def _find_route(
+    def _find_route(self, *call: Any) -> Route:
+        if "torch._dynamo" in sys.modules:
+            from rudatune.tuner import dynamo
+
+            return dynamo.find_route(self, *call)
+        return self._route_of_miss(*call)
+
+    def _route_while_tracing(self, device: Device | str, tunables: AnySet, key: object) -> Route:
+        request = self._request(device, tunables, (), key=key)
+        return route_through(tunables, self._misses.answer(request, is_traced=True).names)
+
+    def _route_of_miss(
         self,
         device: Device | str,
         tunables: AnySet,
@@ -378,28 +391,23 @@ class LocalTuner:
         inputs: tuple[Any, ...],
         stream: object,
     ) -> Route:
-        if timed_routes := self._routes.timed:
-            try:
-                timed = timed_routes.get(place := (tunables._token, device, key))
-            except TypeError:  # `_request` says what is wrong with it
-                timed = None
-            if timed and not timed.needs_review():
-                return timed.route(stream)
-            if timed:
-                timed_routes.pop(place, None)
-        generation = self._routes.generation  # before the settings are read
-        request = self._request(device, tunables, inputs, stream, key=key)
+        routes = self._routes
+        if routes.timed and (timed := routes.find_timed(tunables, device, key)):
+            return timed.route(stream)
+        generation = routes.generation  # before the settings are read
+        try:
+            request = self._request(device, tunables, inputs, stream, key=key)
+        except TypeError:
+            if not (isinstance(inputs, tuple) and is_traced(inputs)):
+                raise
+            # The key holds a symbolic size, so no result can be its own.
+            return route_through(tunables, (tunables._spec.reference.name,))
         if (choose_route := interceptor.get()) is not None:
             return choose_route(request)
         answer = self._misses.answer(request)
-        if answer.timed:
-            if isinstance(device, Device | str):
-                self._routes.add_timed(request, device, answer.timed, generation)
-            return answer.timed.route(stream)
-        route = route_through(tunables, answer.names)
-        if answer.is_lasting and isinstance(device, Device | str):
-            self._routes.add(request, device, route, generation, is_guess=answer.is_guess)
-        return route
+        if answer.calls != 0 and _names_one_device(device):
+            routes.add(request, device, answer, generation)
+        return answer.timed.route(stream) if answer.timed else route_through(tunables, answer.names)
 
     def _run_runners_up(
         self,
@@ -418,6 +426,13 @@ class LocalTuner:
         raise TuningError(
             f"every candidate of {self._name} refuses these inputs of {key!r}:", reasons
         )
+
+
+def _names_one_device(device: object) -> bool:
+    """Not so for an array, nor for `torch.device("cuda")`, which is whichever is current."""
+    if type(device).__name__ == "device" and type(device).__module__ == "torch":
+        return str(device) != "cuda"
+    return isinstance(device, Device | str)
 
 
 def _check_call(tunables: object, inputs: object) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Collection
 
 import attrs
@@ -13,21 +14,27 @@ from rudatune.log import WarnOnce, log
 from rudatune.offline.recording.recorder import record_miss
 from rudatune.results.cache import Entry
 from rudatune.results.history import History
-from rudatune.results.lookup import Results, State
+from rudatune.results.lookup import Lookup, Results, State
 from rudatune.results.prediction.predictor import Predictors
 from rudatune.results.request import Request
 from rudatune.store.record import Address, Record
 from rudatune.tuner.account import Account
 from rudatune.tuner.adaptive import Allowance, Review, TimedRoute
 from rudatune.tuner.key_watch import KeyWatch
-from rudatune.tuner.modes import MODES, Action
+from rudatune.tuner.modes import MODES, Action, Mode
 from rudatune.tuning.budget import Budget
 from rudatune.tuning.driver import Tuning
 from rudatune.tuning.select.catalog import untuned_choices
 from rudatune.tuning.select.selection import Selection
 from rudatune.tuning.select.shortlist import guess, narrow, without_compiles
-from rudatune.tuning.trial.runner import describe_error, is_out_of_memory
+from rudatune.tuning.trial.evidence import has_better_evidence
+from rudatune.tuning.trial.failures import describe_error, is_out_of_memory
+from rudatune.tuning.trial.global_state import leaving_no_trace
+from rudatune.tuning.trial.obstacles import NotTunable, check_call, holds_no_data
 from rudatune.tuning.trial.trials import ContextLost, Trials, trial_inputs
+
+LOOKS_AT_EVERY_CALL = 32
+RAREST_LOOK = 1024  # calls
 
 
 @attrs.frozen
@@ -35,7 +42,7 @@ class Answer:
     """The candidates that answer a call. Each runs only if those before it refuse."""
 
     names: tuple[str, ...]
-    is_lasting: bool = True  # else it gets no route, and the next call asks again
+    calls: int | None = None  # how many later calls it answers before one is a miss; None is all
     is_guess: bool = False  # it rests on other keys' results, and holds until one of them changes
     timed: TimedRoute | None = None  # in the mode "adaptive": what runs them
 
@@ -46,37 +53,59 @@ class MissPath:
     def __init__(self, results: Results) -> None:
         self._results = results
         self.predictors, self._account = Predictors(results), Account()
-        shared = results, self.predictors, KeyWatch()
+        self._key_watch = KeyWatch()
+        shared = results, self.predictors, self._key_watch
         self._modes = {name: kind(*shared) for name, kind in MODES.items()}
         self._warn = WarnOnce()
         self._stalled: set[Address] = set()  # keys for which a call has waited in vain
+        self._looks: Counter[Address] = Counter()  # at keys that wait for better inputs
         self.tunings, self.loads, self.seconds = 0, 0, 0.0
 
-    def answer(self, request: Request) -> Answer:
+    def answer(self, request: Request, *, is_traced: bool = False) -> Answer:
+        self._key_watch.note_set(request)
         mode = self._modes[request.settings.mode]
         found = mode.look_up(request)
-        if found.entry and mode.follows(found):
-            return Answer(self._counted(request, found.entry).run_order(request))
-        record_miss(request)
+        entry, record = found.entry, found.entry.record if found.entry else None
+        if entry and mode.follows(found) and (is_traced or not _is_retry(request, found, mode)):
+            return self._follow(request, self._counted(request, entry), mode)
+        if request.settings.mode != "strict" and (is_traced or holds_no_data(request)):
+            if entry and found.state is State.FOUND:  # unfinished, in the mode "adaptive"
+                return Answer(entry.run_order(request), calls=0)
+            return Answer(untuned_choices(request, record), calls=0)
+        if not is_traced:
+            record_miss(request)
         action = mode.without_result(request)
-        if action is Action.TUNE_IF_EARNED:
-            return self._answer_adaptively(request, found.entry)
         if action is Action.PREDICT:
-            record = found.entry.record if found.entry else None
             return Answer(guess(request, self.predictors.get(request), record).names, is_guess=True)
-        can_tune = action is Action.TUNE and not request.is_capturing()
-        if can_tune and (entry := self._tune_for_a_call(request)):
-            return Answer(entry.run_order(request))
-        untuned = untuned_choices(request, found.entry.record if found.entry else None)
-        return Answer(untuned, is_lasting=action is Action.RUN_UNTUNED)
+        if action is Action.RUN_UNTUNED:
+            return Answer(untuned_choices(request, record))
+        calls = 0
+        try:
+            # A stand-in for the reference may be wrong, so its retry does not wait to be earned.
+            if action is Action.TUNE_IF_EARNED and not _has_a_stand_in(request, found):
+                return self._answer_adaptively(request, entry)
+            if not request.is_capturing() and (tuned := self._tune_for_a_call(request)):
+                return self._follow(request, tuned, mode)
+        except NotTunable as obstacle:
+            if obstacle.topic is not None:
+                self._warn(obstacle.topic, f"{request} runs untuned: {obstacle}")
+                calls = self._calls_until_next_look(request)
+        except TuningError as error:  # a retry that finds nothing leaves the result as it was
+            if found.state is not State.PROVISIONAL or isinstance(error, DeviceLost):
+                raise
+        if entry and found.state is State.PROVISIONAL:
+            return self._follow(request, entry, mode)
+        return Answer(untuned_choices(request, record), calls)
 
     def find(self, request: Request, *, as_a_call: bool = False) -> Entry | None:
-        """The current result; `as_a_call`, also a stale one that a call would follow."""
+        """The result that needs no tuning; `as_a_call`, any that would answer a call for now."""
         mode = self._modes[request.settings.mode if as_a_call else "tune"]
         found = self._results.look_up(request, stale_ok=mode.follows_stale)
-        is_usable = found.state is State.FOUND or (
-            mode.follows_stale and found.state is State.STALE
-        )
+        if found.state is State.STALE:
+            is_usable = mode.follows_stale
+        else:
+            is_usable = found.state is not State.MISSING
+            is_usable &= as_a_call or not _is_retry(request, found, mode)
         return self._counted(request, found.entry) if found.entry and is_usable else None
 
     def predict(self, request: Request) -> Decision | None:
@@ -121,7 +150,10 @@ class MissPath:
                 return finished() or self._tune_locked(request, lock, force=force, widen=True)
             return finished() or self._tune_locked(request, lock, force=force, widen=widen)
 
-        return lock.releasing_after(wait_and_tune)
+        try:
+            return lock.releasing_after(wait_and_tune)
+        except NotTunable as obstacle:
+            raise TuningError(f"cannot tune {request}: {obstacle}") from None
 
     def _answer_adaptively(self, request: Request, entry: Entry | None) -> Answer:
         review = Review(request, entry, self._account, self.predictors)
@@ -130,7 +162,7 @@ class MissPath:
                 entry = self._tune_for_a_call(allowance.request, allowance)
             if entry and entry.record.finished:
                 self._account.close(request.address)
-                return Answer(entry.run_order(request))
+                return self._follow(request, entry, self._modes["adaptive"])
             if entry:
                 review.note_result(entry)
         timed = review.timed_route()
@@ -175,10 +207,13 @@ class MissPath:
     ) -> Entry:
         cache, settings = self._results.cache(request.settings), request.settings
         earlier = None if force else cache.get(request.address)
-        history = History(request, earlier.record if earlier else None)
+        check_call(request)
+        record = earlier.record if earlier else None
+        is_retry = bool(record and record.doubt and has_better_evidence(request, record.doubt))
+        history = History(request, record, is_retry)
         selection = Selection(request, history, widen=widen)
         tuned_sets = {request.sources.digest, *(earlier.tuned_sets if earlier else ())}
-        if earlier and history.is_finished and not selection:  # the edit brought nothing to race
+        if earlier and history.is_finished and not (selection or history.voided):  # nothing is new
             record = history.extended({}, covered=request.sources.members, finished=True)
             source = "stored" if earlier.record.pinned else earlier.source
             return self._save(request, record, source, tuned_sets)
@@ -187,7 +222,10 @@ class MissPath:
         elif settings.shortlist is not None or selection.is_searched:
             narrow(selection, request, self.predictors.get(request))
         backend = request.device._backend
-        with backend.stopwatch(request.stream, request.inputs, settings.cold_cache) as stopwatch:
+        with (
+            leaving_no_trace(),
+            backend.stopwatch(request.stream, request.inputs, settings.cold_cache) as stopwatch,
+        ):
             budget = Budget(stopwatch.now, settings.budget)
             try:
                 inputs = trial_inputs(request, lock)
@@ -211,6 +249,16 @@ class MissPath:
         )
         return self._save(request, record, "tuned", tuned_sets)
 
+    def _follow(self, request: Request, entry: Entry, mode: Mode) -> Answer:
+        is_final = not (entry.record.doubt and mode.retries_doubts) or entry.source == "shipped"
+        calls = None if is_final else self._calls_until_next_look(request)
+        return Answer(entry.run_order(request), calls)
+
+    def _calls_until_next_look(self, request: Request) -> int:
+        """A look reads all the inputs. So if better ones do not come soon, few calls get one."""
+        self._looks[request.address] += 1
+        return min(max(self._looks[request.address] - LOOKS_AT_EVERY_CALL, 0) ** 2, RAREST_LOOK)
+
     def _save(
         self, request: Request, record: Record, source: Source, tuned_sets: Collection[str] = ()
     ) -> Entry:
@@ -224,3 +272,18 @@ class MissPath:
             entry.is_counted = True
             self.loads += 1
         return entry
+
+
+def _is_retry(request: Request, found: Lookup, mode: Mode) -> bool:
+    """Whether this call is to repeat the verdicts that are in doubt."""
+    doubt = found.entry.record.doubt if found.entry else None
+    if doubt is None or found.state is not State.PROVISIONAL or not mode.retries_doubts:
+        return False
+    can_run = not (holds_no_data(request) or request.is_capturing())
+    return can_run and has_better_evidence(request, doubt)
+
+
+def _has_a_stand_in(request: Request, found: Lookup) -> bool:
+    """Whether a provisional result rests on another candidate than the reference."""
+    reference = found.entry.record.reference if found.entry else None
+    return found.state is State.PROVISIONAL and reference != request.spec.reference.name

@@ -34,6 +34,7 @@ class Mode:
     """The mode `tune`, which the others vary. Each tuner has its own instance of each."""
 
     follows_stale = False
+    retries_doubts = True  # it tunes a provisional result again, given better evidence
 
     def __init__(self, results: Results, predictors: Predictors, key_watch: KeyWatch) -> None:
         self._results, self._predictors, self._key_watch = results, predictors, key_watch
@@ -43,7 +44,8 @@ class Mode:
         return self._results.look_up(request, stale_ok=self.follows_stale)
 
     def follows(self, found: Lookup) -> bool:
-        return found.state is State.FOUND or (found.state is State.STALE and self.follows_stale)
+        is_current = found.state in (State.FOUND, State.PROVISIONAL)
+        return is_current or (found.state is State.STALE and self.follows_stale)
 
     def without_result(self, request: Request) -> Action:
         self._key_watch.note_miss(request)
@@ -58,21 +60,21 @@ class Adaptive(Mode):
     def follows(self, found: Lookup) -> bool:
         entry = found.entry
         is_final = entry is not None and (entry.record.finished or entry.source == "shipped")
-        return found.state is State.FOUND and is_final
+        return found.state in (State.FOUND, State.PROVISIONAL) and is_final
 
     def without_result(self, request: Request) -> Action:
         return Action.TUNE_IF_EARNED
 
 
 class Predict(Mode):
-    follows_stale = True
+    follows_stale, retries_doubts = True, False
 
     def without_result(self, request: Request) -> Action:
         return Action.PREDICT
 
 
 class Frozen(Mode):
-    follows_stale = True
+    follows_stale, retries_doubts = True, False
 
     def look_up(self, request: Request) -> Lookup:
         """A key is looked for in the store once, since nothing here will add it."""
@@ -89,7 +91,7 @@ class Frozen(Mode):
 
 
 class Strict(Mode):
-    follows_stale = True
+    follows_stale, retries_doubts = True, False
 
     def without_result(self, request: Request) -> Action:
         predictor, hint = self._predictors.get(request, limit=RECORDS_PER_READ), ""

@@ -16,6 +16,7 @@ from rudatune.tunable import function_of
 from rudatune.tunable_set import AnySet
 from rudatune.tuner.account import MAX_KEYS
 from rudatune.tuner.adaptive import TimedRoute
+from rudatune.tuner.miss import Answer
 from rudatune.tuning.select.catalog import untuned_choices
 
 Route = tuple[Callable[..., Any], tuple[str, ...]]  # the winner, and all names in order
@@ -36,41 +37,40 @@ class Routes:
         self._sets: dict[object, weakref.ref[AnySet]] = {}
         _all_routes[id(self)] = self
 
-    def add(
-        self,
-        request: Request,
-        device: Device | str,
-        route: Route,
-        generation: int,
-        *,
-        is_guess: bool = False,
-    ) -> None:
+    def add(self, request: Request, device: Device | str, answer: Answer, generation: int) -> None:
         """`device` is as the caller spells it, since that is what a hit looks for."""
         if _interceptions:
             return
-        token, table, sets = request.tunables._token, self.table, self._sets
+        token, key, table, sets = request.tunables._token, request.key, self.table, self._sets
+        if answer.timed:  # its calls are no hits, since `adaptive` times each
+            if len(self.timed) >= MAX_KEYS:
+                self.timed.clear()
+            self.timed[token, device, key] = answer.timed
+            if generation != self.generation:
+                self.timed.pop((token, device, key), None)
+            return
         if token not in sets:
             sets[token] = weakref.ref(
                 request.tunables, lambda _: (table.pop(token, None), sets.pop(token, None))
             )
         by_key = table.setdefault(token, {}).setdefault(device, {})
-        by_key[request.key] = route
-        if is_guess:
-            self._guesses.append((by_key, request.key))
+        route = route_through(request.tunables, answer.names)
+        by_key[key] = route if answer.calls is None else _expiring(route, answer.calls, by_key, key)
+        if answer.is_guess:
+            self._guesses.append((by_key, key))
         if generation != self.generation:
-            by_key.pop(request.key, None)
+            by_key.pop(key, None)
 
-    def add_timed(
-        self, request: Request, device: Device | str, route: TimedRoute, generation: int
-    ) -> None:
-        """For a key that `adaptive` has yet to tune. Its calls are no hits, since each is timed."""
-        if _interceptions:
-            return
-        if len(self.timed) >= MAX_KEYS:
-            self.timed.clear()
-        self.timed[place := (request.tunables._token, device, request.key)] = route
-        if generation != self.generation:
+    def find_timed(self, tunables: AnySet, device: object, key: object) -> TimedRoute | None:
+        """One that is due for a review is dropped, so that this call is a miss."""
+        try:
+            timed = self.timed.get(place := (tunables._token, device, key))
+        except (TypeError, AttributeError):  # the miss path says what is wrong with the call
+            return None
+        if timed and timed.needs_review():
             self.timed.pop(place, None)
+            return None
+        return timed
 
     def drop(self, key: object, device: Device | None, set_name: str | None = None) -> None:
         """Drop one key's routes: on devices of one model or on all, in sets of one name or all.
@@ -95,6 +95,19 @@ class Routes:
         guesses, self._guesses = self._guesses, []
         for by_key, key in guesses:
             by_key.pop(key, None)
+
+
+def _expiring(route: Route, calls: int, by_key: dict[Any, Route], key: object) -> Route:
+    """`route`, which drops itself after that many calls."""
+    fn, names = route
+
+    def run(*inputs: Any) -> Any:
+        nonlocal calls
+        if (calls := calls - 1) <= 0:
+            by_key.pop(key, None)
+        return fn(*inputs)
+
+    return run, names
 
 
 def route_through(tunables: AnySet, names: tuple[str, ...]) -> Route:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 
+import attrs
+
 from rudatune.decision import Trial
 from rudatune.devices.device import Stopwatch
 from rudatune.errors import TuningError
@@ -13,7 +15,7 @@ from rudatune.results.request import Request
 from rudatune.store.record import LONG_COMPILE_SECONDS, Cause, Record
 from rudatune.tunable import AnyTunable
 from rudatune.tuning.budget import Budget
-from rudatune.tuning.select.catalog import family_of, registration_order
+from rudatune.tuning.select.catalog import family_of, guesses, registration_order
 from rudatune.tuning.select.selection import Selection
 from rudatune.tuning.timing.race import PRESETS, Race
 from rudatune.tuning.timing.rounds import Rounds
@@ -61,6 +63,8 @@ class Tuning:
         except BaseException:
             self._trials.finish()
             raise
+        finally:
+            self._trials.report()
         self._trials.finish()
         return self._record()
 
@@ -74,17 +78,39 @@ class Tuning:
         for tunable in history.passed:  # the next stands in if the winner fails this time
             if self._enter(tunable) or self._is_cut_short:
                 break
-        batch = selection.listed
-        while self._enter_each(batch):
-            times = [race.best_seen(t.name) if t.name in self._entered else None for t in batch]
-            if not (batch := selection.next_batch(zip(batch, times, strict=True))):
-                break
-            unnamed -= len(batch)
-            self._trials.expect(batch, unnamed)
+        self._enter_selected(selection)
+        if history.passed and not self._is_cut_short:  # else the selection has started afresh
+            self._enter_each(history.voided)
+        if not self._is_cut_short and self._is_every_guess_out():
+            unguided = attrs.evolve(
+                self._request, tunables=self._request.tunables._with(heuristic=None)
+            )
+            self._selection = Selection(unguided, history, widen=True)
+            self._trials.expect(self._selection.listed, 0)
+            self._enter_selected(self._selection)
         if not (self._is_cut_short or history.is_finished) and race.live:
             limit = CLOSE_RATIO * min(map(race.seconds, race.live))
             close = [t for t in history.passed if (history.trials[t.name].seconds or 0) <= limit]
             self._enter_each(close[:MAX_CLOSE])
+
+    def _enter_selected(self, selection: Selection) -> None:
+        batch, unnamed = selection.listed, len(selection) - len(selection.listed)
+        while self._enter_each(batch):
+            race, entered = self._race, self._entered
+            times = [race.best_seen(each.name) if each.name in entered else None for each in batch]
+            if not (batch := selection.next_batch(zip(batch, times, strict=True))):
+                break
+            unnamed -= len(batch)
+            self._trials.expect(batch, unnamed)
+
+    def _is_every_guess_out(self) -> bool:
+        """Whether the heuristic names some candidates, and none of them works."""
+        spec, trials = self._request.spec, self._trials
+        working = {*trials.passed, *(tunable.name for tunable in self._history.passed)}
+        if spec.heuristic is None or not trials.rejected or working - {spec.reference.name}:
+            return False
+        named = {tunable.name for tunable in guesses(spec, self._request.key)}
+        return bool(named) and named.isdisjoint(working) and not trials.checker.case.incomparable
 
     def _run_reference(self) -> None:
         """The first candidate that runs sets the right answer."""
@@ -141,13 +167,16 @@ class Tuning:
         race, trials, started = self._race, self._trials, self._budget.elapsed
         found = trials.tried.keys() - self._request.spec.members - {*self._history.trials}
         race.close_entries(found if self._selection.is_searched else ())
-        while not self._is_cut_short and race.wants_round(self._budget.elapsed - started):
-            if (times := self._rounds.next(list(race.live), self._sample)) is not None:
-                race.add_round(times)
+        while self._entered:
+            if not self._is_cut_short and race.wants_round(self._budget.elapsed - started):
+                if (times := self._rounds.next(list(race.live), self._sample)) is not None:
+                    race.add_round(times)
+                trials.progress.note(tried=len(trials.tried), racing=len(race.live))
+            elif (winner := race.ranking()[0]) in self._unsampled or trials.check_again(winner):
+                return
             for name in self._entered & trials.rejected.keys():
                 self._entered.remove(name)
                 race.withdraw(name)
-            trials.progress.note(tried=len(trials.tried), racing=len(race.live))
 
     def _is_out_of_budget(self) -> bool:
         """Asked before each call. An answer of yes ends the tuning."""
@@ -179,15 +208,18 @@ class Tuning:
                 )
             elif name in trials.rejected:
                 verdicts[name] = trials.rejected[name]
-        # One that was short of memory stays uncovered, so the next process tries it again.
-        families = [family_of(request.spec, trials.tried[name]) for name in transient]
-        uncovered = transient | {family.name for family in families if family}
+        # These stay uncovered, so the next process, which may have more memory or a registered
+        # type, tries them again.
+        again = transient | {n for n, v in verdicts.items() if v.cause is Cause.INCOMPARABLE}
+        families = [family_of(request.spec, trials.tried[name]) for name in again]
+        uncovered = again | {family.name for family in families if family}
         ranking = race.ranking()
         return self._history.extended(
             verdicts,
             ranking,
             reference=trials.checker.reference,
-            retry=(self._unsampled - {ranking[0]}) | transient,
+            retry=(self._unsampled - {ranking[0]}) | again,
+            doubt=trials.doubt(),
             covered=request.sources.members.keys() - uncovered,
             finished=not (self._is_cut_short or transient or self._selection.is_partial),
             shortlisted=self._selection.is_shortlisted,

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from rudatune.devices.arrays import Adapter, adapter_for
 from rudatune.devices.arrays.adapter import Bytes
+from rudatune.values.floats import bits_dtype
 
 
 @attrs.frozen(eq=False)
@@ -47,17 +48,12 @@ class Span:
         return False
 
 
-def is_raw_copyable(array: Any) -> bool:
-    """Bytes alone do not copy the objects that an array refers to, nor a mask."""
-    return not isinstance(array, np.ndarray) or not (
-        array.dtype.hasobject or hasattr(array, "_mask")
-    )
-
-
 def span_of(value: Any) -> Span | None:
     """`None` unless `value` is an array whose bytes are all there is to it."""
     adapter = adapter_for(value)
-    if adapter is None or not is_raw_copyable(value):
+    if adapter is None:
+        return None
+    if isinstance(value, np.ndarray) and (value.dtype.hasobject or hasattr(value, "_mask")):
         return None
     shape, strides = tuple(value.shape), adapter.strides(value)
     address, itemsize = adapter.address(value), adapter.itemsize(value)
@@ -90,11 +86,9 @@ def overlapping(spans: list[Span]) -> Iterator[list[Span]]:
 
 
 def host_dtype(name: str, itemsize: int) -> np.dtype[Any]:
-    """NumPy's dtype for `name`. bfloat16 travels as its bits, and the unknown as bytes."""
-    if name == "bfloat16":
-        return np.dtype(np.uint16)
+    """NumPy's dtype for `name`. Other floats travel as their bits, and the unknown as bytes."""
     try:
-        return np.dtype(name)
+        return bits if (bits := bits_dtype(name)) is not None else np.dtype(name)
     except (TypeError, ValueError):
         return np.dtype(f"V{itemsize}")
 
@@ -102,13 +96,9 @@ def host_dtype(name: str, itemsize: int) -> np.dtype[Any]:
 def host_values(span: Span, stream: int | None) -> NDArray[Any]:
     """The elements as a NumPy array. Host memory is viewed, so it lasts as long as `span`."""
     if isinstance(span.array, np.ndarray):
-        values = np.asarray(span.array)
-        return values.view(np.uint16) if span.dtype_name == "bfloat16" else values
+        values, bits = np.asarray(span.array), bits_dtype(span.dtype_name)
+        return values if bits is None else values.view(bits)
     if span.low == span.high:
         return np.empty(span.shape, host_dtype(span.dtype_name, span.itemsize))
     data = span.adapter.memory(span.array, stream).read(span.low, span.high - span.low)
     return span.view_in(data, span.low)
-
-
-def bfloat16_values(bits: NDArray[Any]) -> NDArray[np.float32]:
-    return np.asarray(bits.astype(np.uint32) << 16).view(np.float32)

@@ -1,95 +1,103 @@
-"""Walking and rebuilding the containers that inputs and results come in."""
+"""Walking the values that inputs and results consist of, and rebuilding them around copies."""
 
 from __future__ import annotations
 
-import copy
-import dataclasses
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, NamedTuple
 
-import attrs
+from rudatune.values.kind import Kind, MutableContainer, Parts
+from rudatune.values.registry import kind_of
 
 MAX_DEPTH = 100
 MAX_VALUES = 5_000_000
 
 
-def children(node: Any) -> list[tuple[Any, Any]] | None:
-    """A container's `(index, key or field name, value)` pairs; `None` for anything else."""
-    if isinstance(node, tuple | list):
-        return list(enumerate(node))
-    if isinstance(node, dict):
-        return list(node.items())
-    if isinstance(node, type):
-        return None
-    if dataclasses.is_dataclass(node):
-        names = [field.name for field in dataclasses.fields(node)]
-    elif attrs.has(type(node)):
-        names = [field.name for field in attrs.fields(type(node))]
-    else:
-        return None
-    return [(name, getattr(node, name)) for name in names if hasattr(node, name)]
+class TooLarge(ValueError):
+    """A value is beyond `MAX_DEPTH` or `MAX_VALUES`."""
+
+
+class Node(NamedTuple):
+    path: str
+    value: Any
+    kind: Kind | None
+    parts: Parts | None  # `None` if the walk does not look inside
+
+
+def _parts(value: Any, kind: Kind | None) -> Parts | None:
+    return None if kind is None else kind.parts(value)
+
+
+def outer_parts(value: Any, kind: Kind | None) -> Parts | None:
+    """For a walk that ends at the arrays, and runs none of their libraries' code."""
+    return None if kind is None or kind.is_array else kind.parts(value)
 
 
 def walk(
-    root: Any, name: str, expand: Callable[[Any], list[tuple[Any, Any]] | None] = children
-) -> Iterator[tuple[str, Any, bool]]:
-    """`(path, value, whether it is a container)` for `root` and all that is in it."""
-    pending: list[tuple[str, Any, tuple[int, ...]]] = [(name, root, ())]
+    root: Any, name: str, expand: Callable[[Any, Kind | None], Parts | None] = _parts
+) -> Iterator[Node]:
+    """`root` and all that is in it, each container before its parts. Raises `TooLarge`."""
+    pending: list[tuple[str, Any, tuple[Any, ...]]] = [(name, root, ())]
     count = 0
     while pending:
-        path, node, ancestors = pending.pop()
-        parts = expand(node)
-        yield path, node, parts is not None
-        if parts is None or id(node) in ancestors:
+        path, value, ancestors = pending.pop()
+        parts = expand(value, kind := kind_of(value))
+        yield Node(path, value, kind, parts)
+        if not parts or any(value is ancestor for ancestor in ancestors):
             continue
         count += len(parts)
         if len(ancestors) >= MAX_DEPTH:
-            raise ValueError(f"{name} is nested more than {MAX_DEPTH} deep")
+            raise TooLarge(f"{name} is nested more than {MAX_DEPTH} deep")
         if count > MAX_VALUES:
-            raise ValueError(f"{name} holds more than {MAX_VALUES:,} values: pass an array")
-        form = "{}[{!r}]" if isinstance(node, tuple | list | dict) else "{}.{}"
-        ancestors += (id(node),)
-        pending += [(form.format(path, label), part, ancestors) for label, part in parts[::-1]]
+            raise TooLarge(f"{name} holds more than {MAX_VALUES:,} values: pass an array")
+        ancestors += (value,)
+        pending += [(path + label, part, ancestors) for label, part in reversed(parts)]
 
 
-def is_mutable(container: Any) -> bool:
-    if isinstance(container, tuple):
-        return False
-    if dataclasses.is_dataclass(container):
-        return not container.__dataclass_params__.frozen  # type: ignore[union-attr]
-    return "frozen" not in getattr(type(container).__setattr__, "__name__", "")  # attrs' mark
+class Tree:
+    """A call's inputs, taken apart once so that they can be rebuilt many times.
 
+    A value is *private* unless it is only within inputs at the `shared` positions.
+    """
 
-def rebuild(node: Any, replace: Callable[[Any], Any], done: dict[int, Any]) -> Any:
-    """`node` with each leaf replaced. What can change is copied, and sharing is kept."""
-    if id(node) in done:
-        return done[id(node)]
-    parts = children(node)
-    if parts is None:
-        built = replace(node)
-    elif is_mutable(node):
-        built = done[id(node)] = copy.copy(node)  # noted first, in case it holds itself
-        for label, part in parts:
-            _assign(built, label, rebuild(part, replace, done))
-    else:
-        built = _rebuild_frozen(node, parts, [rebuild(part, replace, done) for _, part in parts])
-    return done.setdefault(id(node), built)
+    def __init__(self, inputs: tuple[Any, ...], shared: Collection[int]) -> None:
+        self._inputs = inputs
+        self.nodes: dict[int, Node] = {}  # by the value's id, under its first path
+        self.private: set[int] = set()
+        for position, argument in enumerate(inputs):
+            for node in walk(argument, f"inputs[{position}]", self._parts_once):
+                self.nodes.setdefault(id(node.value), node)
+                if position not in shared:
+                    self.private.add(id(node.value))
+        self.has_mutable_copies = any(
+            id(node.value) in self.private and self._is_copied(node) for node in self.nodes.values()
+        )
 
+    def rebuild(self, leaves: dict[int, Any]) -> tuple[Any, ...]:
+        """The inputs, with these `leaves` by the id of the originals. Sharing is kept."""
+        built = dict(leaves)
+        return tuple(self._rebuild(argument, built) for argument in self._inputs)
 
-def _rebuild_frozen(node: Any, parts: list[tuple[Any, Any]], values: list[Any]) -> Any:
-    if all(new is old for new, (_, old) in zip(values, parts, strict=True)):
-        return node
-    if isinstance(node, tuple):
-        is_structseq = hasattr(node, "n_sequence_fields")
-        return type(node)(values) if is_structseq else tuple.__new__(type(node), values)
-    built = copy.copy(node)
-    for (label, _), value in zip(parts, values, strict=True):
-        _assign(built, label, value)
-    return built
+    def _parts_once(self, value: Any, kind: Kind | None) -> Parts | None:
+        """Some parts are made when they are asked for, and ids must stay the same."""
+        return self.nodes[id(value)].parts if id(value) in self.nodes else _parts(value, kind)
 
+    def _is_copied(self, node: Node) -> bool:
+        if node.kind is None or not node.kind.is_mutable(node.value):
+            return False
+        return id(node.value) in self.private or node.kind.is_copied_if_read_only
 
-def _assign(container: Any, label: Any, value: Any) -> None:
-    if isinstance(container, list | dict):
-        container[label] = value
-    else:
-        object.__setattr__(container, label, value)
+    def _rebuild(self, value: Any, built: dict[int, Any]) -> Any:
+        if id(value) in built:
+            return built[id(value)]
+        node = self.nodes[id(value)]
+        kind, parts, is_copied = node.kind, node.parts or [], self._is_copied(node)
+        if is_copied and isinstance(kind, MutableContainer):
+            container = built[id(value)] = kind.empty_copy(value)
+            kind.fill(container, [self._rebuild(part, built) for _, part in parts])
+            return container
+        if isinstance(kind, MutableContainer):
+            built[id(value)] = value  # in case it holds itself
+        new = [self._rebuild(part, built) for _, part in parts]
+        is_changed = any(part is not old for part, (_, old) in zip(new, parts, strict=True))
+        built[id(value)] = kind.build(value, new) if kind and (is_copied or is_changed) else value
+        return built[id(value)]

@@ -18,8 +18,8 @@ from tests.scripted import Lab, double, one_key, ramp, refuse, stored_files
 def test_the_public_names_are_these():
     assert " ".join(rudatune.__all__) == (
         "Decision Device DeviceLost LocalTuner NotTuned Outcome Space Stats Trial Tunable "
-        "TunableSet TuningError Unsupported anchor configure get_device pointer_align pow2_factor "
-        "stride_align"
+        "TunableSet Tuned TuningError Unsupported anchor configure get_device pointer_align "
+        "pow2_factor register_type stride_align tuned"
     )
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from rudatune.devices.arrays.adapter import Adapter, Memory
 from rudatune.devices.arrays.numpy_arrays import NUMPY
 
-__all__ = ["Adapter", "Memory", "adapter_for", "stream_handle"]
+__all__ = ["Adapter", "Memory", "adapter_for", "foreign_gpu_view", "stream_handle"]
 
 _BY_TYPE: dict[type, Adapter] = {np.ndarray: NUMPY}  # the types that decide it alone
 
@@ -44,6 +44,15 @@ def _adapter_for_gpu_array(value: object) -> Adapter | None:
 
         return _BY_TYPE.setdefault(type(value), CUPY)
     return None
+
+
+def foreign_gpu_view(value: Any) -> Any:
+    """Numba's view of any array that has `__cuda_array_interface__`, else `None`."""
+    if (interface := getattr(value, "__cuda_array_interface__", None)) is None:
+        return None
+    from numba.cuda import from_cuda_array_interface
+
+    return from_cuda_array_interface(interface, value)
 
 
 def stream_handle(stream: Any) -> int | None:

@@ -48,12 +48,9 @@ class TorchAdapter:
 
     def view(self, like: Any, buffer: Any, offset: int) -> Any:
         first = (buffer.storage_offset() + offset) // like.element_size()
-        view = torch.empty(0, dtype=like.dtype, device=like.device)
-        view.set_(buffer.untyped_storage(), first, like.shape, like.stride())
-        if like.is_conj():
-            view = view.conj()
-        # A leaf that needs gradients refuses writes, so only a leaf's copy may be one.
-        return view.requires_grad_(like.requires_grad and like.is_leaf)
+        with torch.inference_mode(like.is_inference()):
+            view = torch.empty(0, dtype=like.dtype, device=like.device)
+            return view.set_(buffer.untyped_storage(), first, like.shape, like.stride())
 
     def memory(self, array: Any, stream: int | None) -> Memory:
         return HOST_MEMORY
@@ -101,10 +98,30 @@ class TorchCudaAdapter(TorchAdapter):
 TORCH_CPU, TORCH_CUDA = TorchAdapter(), TorchCudaAdapter()
 
 
+def is_traced(tensor: Any) -> bool:
+    """Whether it only stands for data: it is meta or fake, or belongs to a transform."""
+    return bool(
+        tensor.is_meta
+        or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+        or torch._is_functional_tensor(tensor)
+        or (type(tensor) is not torch.Tensor and torch._subclasses.fake_tensor.is_fake(tensor))
+    )
+
+
+def has_own_dispatch(tensor: Any) -> bool:
+    """Such a subclass, as `DTensor`, keeps its data elsewhere or reads it in its own way."""
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
 def adapter_for_tensor(tensor: Any) -> TorchAdapter | None:
-    """`None` for tensors that are not plain strided memory."""
+    """`None` unless the tensor's strided memory is certain to be its value."""
+    if has_own_dispatch(tensor) or is_traced(tensor):
+        return None
     if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
         return None
-    if tensor.is_cuda:
-        return TORCH_CUDA
-    return TORCH_CPU if tensor.is_cpu else None
+    if tensor.is_conj() or tensor.is_neg():
+        return None
+    # A zero tensor has no memory, and a sharded parameter has had its own freed.
+    if tensor._is_zerotensor() or (not tensor.untyped_storage().nbytes() and tensor.numel()):
+        return None
+    return TORCH_CUDA if tensor.is_cuda else TORCH_CPU if tensor.is_cpu else None

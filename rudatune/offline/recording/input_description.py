@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from rudatune.devices.arrays import Adapter, adapter_for
+from rudatune.values.kinds.containers import FIELDS
+from rudatune.values.registry import is_registered, kind_of
 from rudatune.values.spans import reach
-from rudatune.values.trees import children
 
 # Beyond these lengths a sequence of numbers, or a string, counts as data.
 LONGEST_SEQUENCE = 32
@@ -49,23 +50,31 @@ class _Describer:
         self._parts += 1
         if depth > MAX_DEPTH or self._parts > MAX_PARTS:
             raise ValueError(f"the inputs exceed {MAX_PARTS:,} parts or {MAX_DEPTH} levels")
-        if (adapter := adapter_for(value)) is not None:
+        kind = kind_of(value)
+        if (
+            not is_registered(kind)
+            and (adapter := adapter_for(value))
+            and not hasattr(value, "_mask")
+        ):
             return self._array(value, adapter)
         if type(value) is int and value == self._stream and value > 2:  # 0 to 2 are the defaults
             return 0
+        if kind is not None and (outline := kind.outline(value)) is not None:
+            return {"kind": name_of(type(value)), "outline": self.describe(outline, depth + 1)}
         if isinstance(value, set | frozenset):
             return self._sequence(type(value).__name__, list(value), depth)
-        if (parts := children(value)) is None:
-            return _describe_leaf(value)
         if isinstance(value, dict):
             if len(value) > LONGEST_SEQUENCE and all(map(_is_scalar, value.values())):
                 return {"opaque": f"a dict of {len(value)} values"}
-            return {"dict": [[self.describe(each, depth + 1) for each in pair] for pair in parts]}
+            pairs = value.items()
+            return {"dict": [[self.describe(each, depth + 1) for each in pair] for pair in pairs]}
         if isinstance(value, tuple | list) and not hasattr(value, "_fields"):
             return self._sequence("tuple" if isinstance(value, tuple) else "list", value, depth)
-        labels = getattr(value, "_fields", [label for label, _ in parts])
-        described = [self.describe(part, depth + 1) for _, part in parts]
-        return {"object": name_of(type(value)), "fields": dict(zip(labels, described, strict=True))}
+        if kind is not FIELDS and not isinstance(value, tuple):
+            return _describe_leaf(value)
+        names = FIELDS.names(value) if kind is FIELDS else value._fields
+        fields = {name: self.describe(getattr(value, name), depth + 1) for name in names}
+        return {"object": name_of(type(value)), "fields": fields}
 
     def place_arrays(self) -> None:
         """Arrays that overlap share a block, and each has its offset from the block's start."""
@@ -87,13 +96,15 @@ class _Describer:
     def _array(self, array: Any, adapter: Adapter) -> dict[str, Any]:
         shape, strides = list(map(int, array.shape)), list(map(int, adapter.strides(array)))
         place, address = adapter.place(array), adapter.address(array)
-        described = {
+        described: dict[str, Any] = {
             "array": adapter.library,
             "device": place.partition(":")[0],
             "dtype": adapter.dtype_name(array),
             "shape": shape,
             "strides": strides,
         }
+        if getattr(array, "requires_grad", False):
+            described["requires_grad"] = True
         low, high = reach(shape, strides, adapter.itemsize(array))
         self._arrays.append((place, address + low, address + high, address, described))
         return described

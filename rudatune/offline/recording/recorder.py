@@ -17,7 +17,7 @@ from rudatune.results.request import Request
 from rudatune.store.key_format import describe_key
 from rudatune.store.misses import Miss, MissFile
 from rudatune.tunable_set import AnySet, TunableSet
-from rudatune.values.trees import children
+from rudatune.values.kinds import containers
 
 _MOST_CANDIDATES = 50  # enough to tell one set from another
 
@@ -38,7 +38,8 @@ def note_build(built: object, build: Callable[..., Any], args: tuple[Any, ...]) 
 
 def sets_in(value: object) -> list[AnySet]:
     """The value itself if it is a set, or the sets that it holds directly."""
-    parts = [value, *(part for _, part in children(value) or ())]
+    kind = containers.kind_of_class(type(value))
+    parts = [value, *(part for _, part in (kind.parts(value) if kind else ()))]
     return [part for part in parts if isinstance(part, TunableSet)]
 
 

@@ -1,7 +1,7 @@
 """Made-up inputs that fit a recorded description.
 
 A class that the description names is looked up among the modules that are loaded already. None
-is imported, and no constructor is run.
+is imported, and no constructor is run, except through a type's registered `unflatten`.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ import numpy as np
 
 from rudatune.offline import arrays
 from rudatune.offline.recording.input_description import MAX_DEPTH
+from rudatune.values.registry import kind_of_class
 from rudatune.values.spans import reach
 
 LONGEST_MADE_UP = 10**8  # for a string or a list
@@ -110,18 +111,23 @@ class _InputBuilder:
             case None | int() | float() | str():
                 return described
             case {"array": _}:
-                return self._array(ArrayDescription.of(described))
+                array = self._array(ArrayDescription.of(described))
+                return array.requires_grad_() if described.get("requires_grad") else array
+            case {"kind": str(name), "outline": outline}:
+                if (kind := kind_of_class(cls := _class(name))) is None:
+                    raise ValueError(f"the inputs hold a {name}, which needs register_type")
+                return kind.make_up(cls, self.make(outline))
             case {"object": str(name), "fields": dict(fields)}:
                 return _instance(name, {label: self.make(part) for label, part in fields.items()})
             case {"dict": list(pairs)}:
                 return {self.make(key): self.make(value) for key, value in pairs}
-            case {"sequence": kind, "length": length, "of": str(element)}:
-                return _SEQUENCES[kind](_elements(element, _length(length)))
+            case {"sequence": name, "length": length, "of": str(element)}:
+                return _SEQUENCES[name](_elements(element, _length(length)))
             case {"scalar": str(dtype), "value": value}:
                 return arrays.storage_dtype(dtype).type(self.make(value))
-            case dict() if kinds := described.keys() & _SEQUENCES.keys():
-                kind = kinds.pop()
-                return _SEQUENCES[kind](map(self.make, described[kind]))
+            case dict() if names := described.keys() & _SEQUENCES.keys():
+                name = names.pop()
+                return _SEQUENCES[name](map(self.make, described[name]))
         return _leaf(described)
 
     def _array(self, array: ArrayDescription) -> Any:

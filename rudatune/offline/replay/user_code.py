@@ -20,7 +20,7 @@ from rudatune.decorator.tuned import tuned_functions
 from rudatune.offline.recording.recorder import sets_in
 from rudatune.offline.replay.inputs import loaded, make_inputs
 from rudatune.results.request import Request
-from rudatune.results.sources import names_in
+from rudatune.results.source_text import names_in
 from rudatune.store.misses import Miss
 from rudatune.testing import FakeDevice
 from rudatune.tunable_set import AnySet

@@ -32,7 +32,7 @@ from rudatune.tuning.processes.child import (
     detach_child,
 )
 from rudatune.tuning.trial.copies import Inputs, TrialCopies
-from rudatune.tuning.trial.runner import Disqualified, describe_error
+from rudatune.tuning.trial.failures import Disqualified, describe_error
 
 LIMIT_SECONDS = 20.0
 LIMIT_RATIO = 10  # times the longest run that ended, if that is more than the limit

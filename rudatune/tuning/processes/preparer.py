@@ -12,7 +12,8 @@ from rudatune.tunable import AnyTunable
 from rudatune.tuning.budget import Budget
 from rudatune.tuning.processes.workers import Job, Workers
 from rudatune.tuning.progress import Progress
-from rudatune.tuning.trial.runner import Disqualified, Runner
+from rudatune.tuning.trial.failures import Disqualified
+from rudatune.tuning.trial.runner import Runner
 
 MAX_DEFAULT_WORKERS = 8  # each holds a compiler in memory
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping
 from rudatune.store.record import Cause
 from rudatune.tuning.processes.child import START_LIMIT_SECONDS, Child, ChildDied
 from rudatune.tuning.processes.pickling import pickle_for_child
-from rudatune.tuning.trial.runner import Disqualified
+from rudatune.tuning.trial.failures import Disqualified
 
 Job = Callable[[], object]
 RunHere = Callable[[Job], Disqualified | None]

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import copy
-import random
 from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 
 from rudatune.devices.arrays.adapter import Bytes
-from rudatune.values.spans import Span, is_raw_copyable, overlapping, span_of
-from rudatune.values.trees import is_mutable, rebuild, walk
+from rudatune.values.kind import Access
+from rudatune.values.spans import Span, overlapping, span_of
+from rudatune.values.trees import Tree
 
 RED_ZONE_BYTES = 4096
 ALIGNMENT_KEPT = 4096
@@ -49,6 +48,10 @@ class Region:
     def restore(self) -> None:
         self.memory.copy(self.address, self.origin, self.size)
 
+    def copy_back(self) -> None:
+        if not _same_bytes(*self._now_and_before()):  # memory that nobody wrote may be read-only
+            self.memory.copy(self.origin, self.address, self.size)
+
     def fill_red_zones(self) -> None:
         self.memory.write(self.address - RED_ZONE_BYTES, _RED_ZONE)
         self.memory.write(self.address + self.size, _RED_ZONE)
@@ -81,53 +84,60 @@ class Region:
 class TrialCopies:
     """Copies of `originals`, which stay untouched and are what a reset goes back to.
 
-    Arrays at the `shared` positions are not copied, unless they overlap one that is.
+    Arrays at the `shared` positions are not copied, unless they overlap one that is. An array of
+    an unknown library that cannot be rebuilt is used as it is: `backups` holds its bytes.
     """
 
     def __init__(self, originals: Inputs, shared: Collection[int], stream: int | None) -> None:
-        self.originals = originals
-        self._paths: dict[int, str] = {}
-        self._has_state = False  # beyond the regions: in containers, generators or objects
-        spans, private = {}, set()
-        for position, argument in enumerate(originals):
-            for path, value, is_container in walk(argument, f"inputs[{position}]"):
-                self._has_state |= is_mutable(value) if is_container else _needs_deep_copy(value)
-                if not is_container and (span := span_of(value)) and span.low < span.high:
-                    spans[id(value)] = span
-                    self._paths.setdefault(id(value), path)
-                    if position not in shared:
-                        private.add(id(value))
-        groups = list(overlapping(list(spans.values())))
+        self.originals, self.tree = originals, Tree(originals, shared)
+        spans, saved = [], []
+        for _, value, kind, _ in self.tree.nodes.values():
+            if kind is None:
+                spans.append(span_of(value))
+            elif kind.access is Access.RESTORED and id(value) in self.tree.private:
+                saved.append(span_of(kind.contents(value)[0][1]))
+        groups = list(overlapping([span for span in spans if span and span.low < span.high]))
         self.input_bytes = sum(max(span.high for span in group) - group[0].low for group in groups)
         self.regions = [
             Region(group, stream)
             for group in groups
-            if any(id(span.array) in private for span in group)
+            if any(id(span.array) in self.tree.private for span in group)
         ]
+        self.backups = [Region([span], stream) for span in saved if span and span.low < span.high]
+        for backup in self.backups:
+            backup.restore()
         self._views: dict[int, Any] = {}
         self._inputs: Inputs = ()
 
     @property
     def is_changed_by_runs(self) -> bool:
-        return self._has_state or any(region.is_written for region in self.regions)
+        is_written = any(region.is_written for region in self.regions)
+        return is_written or self.tree.has_mutable_copies or bool(self.backups)
 
     def fresh(self) -> Inputs:
         """The inputs with everything restored, for a run that will be checked."""
+        self.put_back()
         for region in self.regions:
             region.restore()
             region.fill_red_zones()
         self._views = {
             id(span.array): region.view(span) for region in self.regions for span in region.spans
         }
-        self._inputs = self._rebuilt()
+        self._inputs = self.tree.rebuild(self._views)
         return self._inputs
 
     def again(self) -> Inputs:
         """The inputs for a timed run: only what some candidate writes is restored."""
+        self.put_back()
         for region in self.regions:
             if region.is_written:
                 region.restore()
-        return self._rebuilt() if self._has_state else self._inputs
+        return self.tree.rebuild(self._views) if self.tree.has_mutable_copies else self._inputs
+
+    def put_back(self) -> None:
+        """Undo what a run wrote to the arrays that could not be copied."""
+        for backup in self.backups:
+            backup.copy_back()
 
     def note_writes(self) -> None:
         for region in self.regions:
@@ -136,29 +146,11 @@ class TrialCopies:
     def stray_write(self) -> str | None:
         for region in self.regions:
             if place := region.stray_write():
-                return f"wrote {place} {self._paths[id(region.spans[0].array)]}"
+                return f"wrote {place} {self.tree.nodes[id(region.spans[0].array)].path}"
         return None
 
     def holds(self, span: Span) -> bool:
         return any(0 <= span.low - region.address < region.size for region in self.regions)
-
-    def _rebuilt(self) -> Inputs:
-        return tuple(rebuild(self.originals, self._copy_of, {}))
-
-    def _copy_of(self, value: Any) -> Any:
-        if id(value) in self._views:
-            return self._views[id(value)]
-        return copy.deepcopy(value) if _needs_deep_copy(value) else value
-
-
-def _needs_deep_copy(value: Any) -> bool:
-    """Random generators are among them, so that the caller's draws the same cold and warm."""
-    if isinstance(value, np.ndarray):
-        return not is_raw_copyable(value)
-    if (type(value).__module__, type(value).__name__) == ("torch._C", "Generator"):
-        return True
-    generators = np.random.Generator | np.random.RandomState | np.random.BitGenerator
-    return isinstance(value, generators) or type(value) is random.Random
 
 
 def _same_bytes(first: Bytes, second: Bytes) -> bool:

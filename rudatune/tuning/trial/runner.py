@@ -6,6 +6,7 @@ import functools
 import gc
 import operator
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -18,36 +19,19 @@ from rudatune.tunable import AnyTunable, function_of
 from rudatune.tunable_set import SetSpec
 from rudatune.tuning.progress import Monitor
 from rudatune.tuning.trial.copies import Inputs, TrialCopies
+from rudatune.tuning.trial.failures import (
+    Disqualified,
+    describe_error,
+    is_from_a_signal_handler,
+    is_out_of_memory,
+)
+from rudatune.tuning.trial.global_state import RandomState
 from rudatune.tuning.trial.rotation import Rotation
 
 T = TypeVar("T")
 
 FIRST_RUN_EXPECTED_SECONDS = 0.5
-MAX_REASON_LENGTH = 500
 _MAX_RETAKES = 3
-
-
-class Disqualified(Exception):
-    """A candidate is out of this tuning. It holds no other error, so it keeps no array alive."""
-
-    def __init__(self, status: Status, reason: str, cause: Cause | None = None) -> None:
-        super().__init__(reason)
-        self.status: Status = status
-        self.reason, self.cause = reason[:MAX_REASON_LENGTH], cause
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    """Each GPU library has an error class of its own for it."""
-    return (
-        isinstance(error, MemoryError)
-        or "OutOfMemory" in type(error).__name__
-        or "CUDA_ERROR_OUT_OF_MEMORY" in str(error)
-    )
-
-
-def describe_error(error: BaseException) -> str:
-    message = " ".join(str(error).split())
-    return f"{type(error).__name__}: {message}" if message else type(error).__name__
 
 
 class Runner:
@@ -56,6 +40,9 @@ class Runner:
     def __init__(self, stopwatch: Stopwatch, monitor: Monitor, spec: SetSpec) -> None:
         self.stopwatch, self.monitor, self._spec = stopwatch, monitor, spec
         self._has_run = False
+        self._random_state = RandomState()
+        self._draws = False  # from a global generator, in some candidate's first run
+        self._is_asynchronous = False  # some candidate returns before its result is computed
         self._calls: dict[str, int] = {}  # per sample
         self._longest: dict[str, float] = {}  # on the wall clock
 
@@ -74,11 +61,14 @@ class Runner:
 
         def attempt() -> tuple[Any, Inputs, float]:
             inputs = copies.fresh()
+            self._random_state.restore()
             self._reset_outside()
             before()
             with self.monitor.in_authors_code(FIRST_RUN_EXPECTED_SECONDS):
                 fn = self._guard(self._function_of, tunable)
-                result, seconds = self._guard(self.stopwatch.run, functools.partial(fn, *inputs))
+                call = functools.partial(self._run_to_the_end, fn, *inputs)
+                result, seconds = self._guard(self.stopwatch.run, call)
+            self._draws |= self._random_state.restore()
             return result, inputs, seconds
 
         self._has_run, started = True, time.monotonic()
@@ -112,10 +102,13 @@ class Runner:
     def _time_calls(self, tunable: AnyTunable, copies: TrialCopies | Rotation) -> float:
         """Short calls are repeated, but timed one by one, so that each starts from a reset."""
         fn, times = self._function_of(tunable), list[float]()
+        fn = functools.partial(self._run_to_the_end, fn) if self._is_asynchronous else fn
         call = None
         while len(times) < self._calls.get(tunable.name, 2) or not times:
             if call is None or copies.is_changed_by_runs:
                 call = functools.partial(fn, *copies.again())
+            if self._draws:
+                self._random_state.restore()
             self._reset_outside()
             times.append(self._guard(self.stopwatch.time, call))
             if len(times) <= 2:
@@ -132,6 +125,15 @@ class Runner:
         fn, trial_run = function_of(tunable), self._spec.trial_run
         return fn if trial_run is None else functools.partial(trial_run, fn)
 
+    def _run_to_the_end(self, fn: Callable[..., Any], *inputs: Any) -> Any:
+        """JAX returns its arrays at once, and computes them later."""
+        result = fn(*inputs)
+        if "jax" in sys.modules:
+            from rudatune.values.kinds.jax_values import wait_for
+
+            self._is_asynchronous |= wait_for(result)
+        return result
+
     def _reset_outside(self) -> None:
         if self._spec.reset is not None:
             self._spec.reset()
@@ -143,6 +145,8 @@ class Runner:
         except Unsupported as refusal:
             verdict: tuple[Status, str, Cause | None] = ("unsupported", str(refusal), None)
         except Exception as error:
+            if is_from_a_signal_handler(error):
+                raise
             cause = Cause.MEMORY if is_out_of_memory(error) else None
             verdict = ("failed", describe_error(error), cause)
             if lost := self.stopwatch.why_lost():

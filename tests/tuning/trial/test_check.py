@@ -193,7 +193,7 @@ def test_an_authors_check_replaces_the_comparison_and_sees_both_sides():
     base = TunableSet(len).with_check(check)
     assert verdict(marks(1), marks(2), base=base) == "ok"
     assert verdict(marks(1), marks(-1), base=base) == "wrong"
-    assert seen == [(8, 2, 1, 2, 1), (8, -1, 1, -1, 1)]
+    assert seen == [(8, 2, 1, 2, 1)] * 2 + [(8, -1, 1, -1, 1)]  # a winner is checked twice
 
 
 def test_a_check_that_raises_rejects_and_none_accepts_anything():

@@ -1,6 +1,7 @@
 """A broken candidate costs only itself, and a winner may refuse."""
 
 import itertools
+import json
 
 import pytest
 
@@ -185,7 +186,9 @@ def test_a_record_with_no_cause_field_still_bars_an_unsafe_reference(reason, cac
 
     Lab().tune(candidates(Lab()))
     (path,) = stored_files(cache_dir)
-    path.write_text(path.read_text().replace("RuntimeError: it broke", reason))
+    record = json.loads(path.read_text().replace("RuntimeError: it broke", reason))
+    del record["doubt"]
+    path.write_text(json.dumps(record))
     lab = Lab()
     with pytest.raises(TuningError, match="refuses"):
         lab.execute(candidates(lab), ramp(9))

@@ -1,0 +1,1 @@
+"""One `Kind` for each family of types. A library's module is imported when its type is met."""
