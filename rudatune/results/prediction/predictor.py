@@ -82,6 +82,9 @@ class Predictor:
         seconds: dict[str, float] = {}
         first_runs: dict[str, float] = {}  # of those whose tuning ended before their first sample
         refused = []
+        # To have passed against a stand-in for the reference, or under another check, is no proof.
+        has_stand_in = record.doubt is not None and record.reference != request.spec.reference.name
+        is_proof = not has_stand_in and (is_shipped or record.check == request.sources.check)
         for trial in record.trials:
             name, digest = trial.name, record.sources.get(trial.name)
             today = self._digest_of(request, name)
@@ -91,7 +94,7 @@ class Predictor:
                 self.banned.add(name)
             elif trial.status == "unsupported":
                 refused.append(name)
-            elif trial.seconds is not None:
+            elif trial.seconds is not None and is_proof:
                 (first_runs if digest is None else seconds)[name] = trial.seconds
         for name, first_run in first_runs.items():
             self._first_runs[name] = first_run, min(seconds.values(), default=first_run)
