@@ -83,7 +83,7 @@ def grouped_variants(options):
             groups[operation, name, label][arch] = variant
     return sorted(
         ((operation, name, by_arch) for (operation, name, _), by_arch in groups.items()),
-        key=lambda group: -getattr(next(iter(group[2].values())), "data_registers", 255),
+        key=lambda group: -getattr(next(iter(group[2].values())), "data_registers", 0),
     )
 
 

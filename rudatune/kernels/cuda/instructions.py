@@ -34,6 +34,11 @@ def block_index() -> Value:
     return call_nvvm("read.ptx.sreg.ctaid.x")
 
 
+def reread_block_index() -> Value:
+    """The same, but what is computed from it is not merged with earlier results."""
+    return ptx("mov.u32 $0, %ctaid.x;", "r")[0]
+
+
 def chunk_address(start: Value, chunks: Value) -> Value:
     """`start + 16 * chunks`. In PTX, or LLVM would do the arithmetic of `chunks` in 64 bits."""
     return ptx(f"mad.wide.s32 $0, $1, {CHUNK}, $2;", "l", chunks, start, pure=True)[0]

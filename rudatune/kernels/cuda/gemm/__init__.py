@@ -1,1 +1,1 @@
-"""One pipelined GEMM, composed of an index map, a loader and a multiplier."""
+"""One pipelined GEMM: an index map, a loader and a multiplier, in one of two main loops."""

@@ -19,8 +19,8 @@ Access = tuple[Value, Value]  # a chunk's offset or address, and whether it is i
 class Grid(NamedTuple):
     """How blocks map to tiles: a block's index is `[problem, split, band, phase, column, row]`.
 
-    Blocks that run together so share their operands in L2. A band is a few row tiles, and all
-    phases of a strided dgrad read the same rows of the gradient.
+    In this order, blocks that run together share their operands in L2. A band is a few row tiles,
+    and all phases of a strided dgrad read the same rows of the gradient.
     """
 
     m: Int32

@@ -53,15 +53,18 @@ class Loader:
 
     def locate(self, *arguments: Any) -> tuple[Params, WorkTile]:
         """The kernel's arguments by name, and this block's work."""
-        params, k = Params(*arguments), self.tile.k_bytes // self.element.size
-        grid = params.grid
+        params = Params(*arguments)
+        return params, self.work_tile(params, isa.block_index())
+
+    def work_tile(self, params: Params, block: Value) -> WorkTile:
+        grid, k = params.grid, self.tile.k_bytes // self.element.size
         lengths = grid.splits, grid.bands, grid.phases, grid.column_tiles, grid.band_tiles
-        index, split, band, phase, column_tile, in_band = unravel(isa.block_index(), lengths)
+        index, split, band, phase, column_tile, in_band = unravel(block, lengths)
         problem = self.index_map.problem(params.shape, index * grid.phases.value + phase)
         problem = take_split(problem, split, grid.splits, grid.split_stride, k)
         row_tile = band * grid.band_tiles.value + in_band
         steps = (problem.k_end - problem.k_begin + (k - 1)) // k
-        return params, WorkTile(problem, row_tile * self.tile.m, column_tile * self.tile.n, steps)
+        return WorkTile(problem, row_tile * self.tile.m, column_tile * self.tile.n, steps)
 
     def state(self, step: int) -> PipelineState:
         """The state at a step that is less than the number of stages."""

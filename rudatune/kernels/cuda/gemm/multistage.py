@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 from rudatune.kernels.cuda import instructions as isa
@@ -50,14 +49,17 @@ def multistage_kernel(loader: Loader, multiplier: Multiplier) -> Any:
         return accum, current
 
     @traced
-    def drain() -> None:
+    def store(params: Params, accum: Registers) -> None:
         loader.close()
         isa.sync_block()
+        # Finding the tile again is cheaper than holding it in registers through the loop, where
+        # the largest tiles have none to spare.
+        work = loader.work_tile(params, isa.reread_block_index())
+        store_results(multiplier, index_map, params, work, accum)
 
     zeros, multiply = traced(multiplier.zeros), traced(multiplier.multiply)
     fetch, finish = traced(loader.fetch), traced(loader.finish)
     locate, advance = traced(loader.locate), traced(loader.advance)
-    store = traced(functools.partial(store_results, multiplier, index_map))
 
     def kernel(a: Value, b: Value, bias: Value, out: Value, grid: Grid, shape: Any) -> None:
         # a: [m, k]; b: [k, n]; bias: [n], or null; out: [m, n]; each as the index map finds it
@@ -73,7 +75,6 @@ def multistage_kernel(loader: Loader, multiplier: Multiplier) -> Any:
             reading, writing = advance(reading), advance(writing)
             first = load_slice_0(work, reading)
             accum = multiply(accum, last)
-        drain()
-        store(params, work, accum)
+        store(params, accum)
 
     return kernel
