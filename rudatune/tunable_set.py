@@ -50,6 +50,7 @@ class SetSpec:
     reset: Callable[[], object] | None = None
     # Trials check and time `trial_run(fn, *inputs)` in place of `fn(*inputs)`. Real calls do not.
     trial_run: Callable[..., Any] | None = None
+    reference_races: bool = True  # else it only gives the answer that the others must agree with
     threads: int | None = None  # how many its candidates use, unless the setting says otherwise
 
     def __iter__(self) -> Iterator[AnyTunable]:

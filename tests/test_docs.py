@@ -45,7 +45,9 @@ def run_python(folder, *arguments):
 @pytest.mark.parametrize("page", [*filter(program_in, PAGES)], ids=lambda page: page.name)
 def test_a_pages_code_runs(page, tmp_path):
     program, launcher = program_in(page), []
-    needed = set(re.findall(r"^\s*(?:import|from) (torch|redis|ray)\b", program, re.MULTILINE))
+    needed = set(
+        re.findall(r"^\s*(?:import|from) (torch|triton|redis|ray)\b", program, re.MULTILINE)
+    )
     if page.name.startswith(("cuda", "emulator")):
         if sys.platform != "linux":
             pytest.skip("the emulator needs Linux")

@@ -60,7 +60,7 @@ class _Reach:
         self.captures: set[tuple[str, str]] = set()
         self.assigned: set[str] = set()
         self._seen: dict[int, object] = {}
-        outer = [each for each in _layers(root) if isinstance(each, FunctionType)]
+        outer = _outer_functions(root)
         self.packages = {_package(function) for function in outer}
         self.texts |= {source_text(f.__code__, f.__code__.co_filename) for f in outer}
         self._pending = [root]
@@ -170,6 +170,18 @@ def _has_editable_methods(cls: Any) -> bool:
     files = [method.__code__.co_filename for method in methods]
     is_editable = any(not (is_installed(name) or name.startswith("<")) for name in files)
     return is_editable and _package(cls) != "rudatune"
+
+
+def _outer_functions(root: object) -> list[FunctionType]:
+    """What calling `root` comes to. An adapter of ours stands for the functions it is given."""
+    layers = list(_layers(root))
+    functions = [each for each in layers if isinstance(each, FunctionType)]
+    if {*map(_package, functions)} != {"rudatune"}:
+        return functions
+    given = [arg for each in layers if isinstance(each, functools.partial) for arg in each.args]
+    return [
+        f for arg in given for f in _outer_functions(arg) if _package(f) != "rudatune"
+    ] or functions
 
 
 def _layers(value: object) -> Iterator[object]:

@@ -80,6 +80,8 @@ class Trials:
             if self._request.settings.isolate:
                 self._isolation.run(tunable)
             self.passed[tunable.name] = self.checker.run(tunable)
+            if not (spec := self._request.spec).reference_races and tunable == spec.reference:
+                raise Disqualified("unsupported", "it is there to check the others")
         except Disqualified as failure:
             self._reject(tunable.name, failure)
         self.progress.note(tried=len(self.tried))
