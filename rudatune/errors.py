@@ -13,7 +13,7 @@ class Unsupported(Exception):
     """
 
     def __init__(self, reason: str) -> None:
-        super().__init__(reason)
+        self.args = (reason,)  # `torch.compile` cannot trace `super().__init__` here
         self.reason = reason
 
 

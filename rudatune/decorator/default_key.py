@@ -48,41 +48,42 @@ def _rebuild_key(fields: tuple[str, ...], values: tuple[Any, ...]) -> Any:
     return key_class(fields)._make(values)
 
 
+def plain_field_of(value: Any) -> Any:
+    """What the default key holds for one argument. It keeps no state, so Dynamo can trace it."""
+    return _rule_for(value)(value)
+
+
 def field_of(value: Any) -> Any:
-    """What the default key holds for one argument."""
+    """The same, through `RULES`."""
     if (rule := RULES.get(type(value))) is None:
-        rule = _remember(RULES, type(value), _rule_for(value))
+        rule = _rule_for(value)
+        rule = _remember(RULES, type(value), _QUICKER.get(rule, rule))
     return rule(value)
 
 
-def keyword_fields(keywords: dict[str, Any]) -> tuple[tuple[str, Any], ...]:
+def keyword_fields(keywords: dict[str, Any], field: Rule) -> tuple[tuple[str, Any], ...]:
     """The field of `**kwargs`, whatever their order."""
-    return tuple([(name, field_of(keywords[name])) for name in sorted(keywords)])
-
-
-RULES: dict[type, Rule] = {}
+    return tuple([(name, field(keywords[name])) for name in sorted(keywords)])
 
 
 def _rule_for(value: Any) -> Rule:
     torch = sys.modules.get("torch")
-    if type(value) in (np.ndarray, np.memmap):
-        return _numpy_array
-    if torch and isinstance(value, torch.Tensor):
+    if torch is not None and isinstance(value, torch.Tensor):
         return _tensor
-    if value is None or isinstance(value, bool | enum.Enum | type | np.dtype):
+    if torch is not None and isinstance(value, (torch.dtype, torch.SymInt)):
         return _itself
-    if torch and isinstance(value, torch.dtype):
+    if value is None or isinstance(value, (bool, enum.Enum, type, np.dtype)):
         return _itself
     if isinstance(value, np.bool_):
         return bool
-    if isinstance(value, int | np.integer) and not isinstance(value, np.timedelta64):
-        return _integers.__getitem__
-    if torch and isinstance(value, torch.SymInt):
+    if isinstance(value, (int, np.integer)) and not isinstance(value, np.timedelta64):
         return _integer
     if isinstance(value, str):
         return _string
-    if isinstance(value, tuple | list):
+    if isinstance(value, (tuple, list)):
         return _sequence
+    if type(value) in (np.ndarray, np.memmap):
+        return _numpy_array
     is_array = hasattr(value, "dtype") or hasattr(type(value), "__array__")
     if is_array and isinstance(getattr(value, "shape", None), tuple):
         return type if isinstance(value, np.generic) else _other_array
@@ -103,50 +104,31 @@ def _integer(value: Any) -> int:
     return anchor(number) if number > 0 else -anchor(-number)
 
 
-class _Integers(dict[Any, int]):
-    """Remembers `_integer`. A look-up in it costs a third less than one in an `lru_cache`."""
-
-    def __missing__(self, value: Any) -> int:
-        return _remember(self, value, _integer(value))
-
-
-_integers = _Integers()
-
-
-def _sequence(values: Sequence[Any], depth: int = 1) -> Any:
+def _sequence(values: Sequence[Any], field: Rule = plain_field_of, depth: int = 1) -> Any:
     longest = LONGEST_TUPLE if isinstance(values, tuple) else LONGEST_LIST
     if len(values) > longest or depth > DEEPEST:
         return type(values)
     return tuple(
-        [_sequence(v, depth + 1) if isinstance(v, tuple | list) else field_of(v) for v in values]
+        [
+            _sequence(v, field, depth + 1) if isinstance(v, (tuple, list)) else field(v)
+            for v in values
+        ]
     )
 
 
-_arrays: dict[object, Array] = {}  # by exact shape, strides and dtype
-
-
 def _numpy_array(array: Any) -> Array:
-    exact = array.shape, array.flags.c_contiguous or array.strides, array.dtype
-    try:
-        return _arrays[exact]
-    except KeyError:
-        field = _array("numpy", array.dtype, array.shape, array.strides, array.itemsize)
-        return _remember(_arrays, exact, field)
+    return _array("numpy", array.dtype, array.shape, array.strides, array.itemsize)
 
 
-def _tensor(tensor: Any) -> Array:
-    try:
-        return _arrays[tensor.shape, tensor.stride(), tensor.dtype, tensor.layout]
-    except (KeyError, TypeError, RuntimeError):  # or its sizes are symbolic, or it has no strides
-        pass
+def _tensor(tensor: Any) -> Any:
     dtype, layout = (str(each).removeprefix("torch.") for each in (tensor.dtype, tensor.layout))
     if tensor.is_nested:
         return _array("torch.nested", dtype, [tensor.size(0), tensor.numel()], None, 1)
+    if not all(isinstance(size, int) for size in tensor.shape):
+        return tensor.shape  # rounding symbolic sizes would fix them; the tuner runs this untuned
     if layout != "strided":
         return _array(f"torch.{layout}", dtype, tensor.shape, None, 1)
-    shape, strides = tuple(map(int, tensor.shape)), tuple(map(int, tensor.stride()))
-    field = _array("torch", dtype, shape, strides, 1)
-    return _remember(_arrays, (shape, strides, tensor.dtype, tensor.layout), field)
+    return _array("torch", dtype, tensor.shape, tensor.stride(), 1)
 
 
 def _other_array(array: Any) -> Array:
@@ -164,7 +146,10 @@ def _array(library: str, dtype: Any, shape: Any, strides: Any, itemsize: int) ->
     if isinstance(strides, tuple) and all(shape):
         axes = [a for a, step in enumerate(strides) if step == itemsize and shape[a] > 1]
         contiguous = f"axis {axes[-1]}" if axes else None
-    return Array(library, str(dtype), tuple([anchor(int(size)) for size in shape]), contiguous)
+    return Array(library, str(dtype), tuple([anchor(size) for size in shape]), contiguous)
+
+
+# The rest remembers what the rules gave.
 
 
 def _remember(table: dict[Any, T], exact: object, value: T) -> T:
@@ -172,3 +157,37 @@ def _remember(table: dict[Any, T], exact: object, value: T) -> T:
         table.clear()
     table[exact] = value
     return value
+
+
+class _Integers(dict[Any, int]):
+    """A look-up in this costs a third less than one in an `lru_cache`."""
+
+    def __missing__(self, value: Any) -> int:
+        return _remember(self, value, _integer(value))
+
+
+def _remembered_numpy_array(array: Any) -> Any:
+    exact = array.shape, array.flags.c_contiguous or array.strides, array.dtype
+    try:
+        return _arrays[exact]
+    except KeyError:
+        return _remember(_arrays, exact, _numpy_array(array))
+
+
+def _remembered_tensor(tensor: Any) -> Any:
+    try:
+        exact = tensor.shape, tensor.stride(), tensor.dtype, tensor.layout
+        return _arrays.get(exact) or _remember(_arrays, exact, _tensor(tensor))
+    except (TypeError, RuntimeError):  # its sizes are symbolic, or it has no strides
+        return _tensor(tensor)
+
+
+RULES: dict[type, Rule] = {}
+_integers = _Integers()
+_arrays: dict[object, Any] = {}
+_QUICKER: dict[Rule, Rule] = {
+    _integer: _integers.__getitem__,
+    _numpy_array: _remembered_numpy_array,
+    _tensor: _remembered_tensor,
+    _sequence: functools.partial(_sequence, field=field_of),
+}

@@ -33,10 +33,9 @@ def device_of(value: Any) -> Found:
 
 
 def _finder_for(value: Any) -> Callable[[Any], Found] | None:
-    if type(value) is np.ndarray:
-        return operator.attrgetter("device")  # which is "cpu"
-    if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
-        return _of_tensor
+    torch = sys.modules.get("torch")
+    if type(value) is np.ndarray or (torch and isinstance(value, torch.Tensor)):
+        return operator.attrgetter("device")  # "cpu", or a `torch.device`: a tuner takes either
     if isinstance(value, tuple | list | dict):
         return _of_first_part
     if isinstance(value, str) or not hasattr(value, "shape"):
@@ -46,10 +45,6 @@ def _finder_for(value: Any) -> Callable[[Any], Found] | None:
     except TypeError:
         return None
     return get_device
-
-
-def _of_tensor(tensor: Any) -> Found:
-    return "cpu" if tensor.is_cpu else get_device(tensor)
 
 
 def _of_first_part(container: Iterable[Any], depth: int = 1) -> Found:

@@ -33,14 +33,20 @@ class Parameters:
             signature = inspect.signature(lambda *args, **kwargs: None)
         self.all = list(signature.parameters.values())
         self.names = tuple(signature.parameters)
-        self.inputs = "".join(f"{name}, " for name in self.names)
+        self.inputs = self.each("{0}, ")
         self.arguments = ", ".join(_PASSED_AS.get(p.kind, "{0}").format(p.name) for p in self.all)
         self.are_positional = not any(p.kind in _PASSED_AS for p in self.all)
 
-    def taking_arguments(self, name: str, body: str, /, **values: Any) -> Any:
-        """A function with these parameters and defaults. A wrong call's error calls it `name`."""
-        bare = inspect.Signature([Parameter(p.name, p.kind) for p in self.all])
-        made = compile_function(str(bare)[1:-1], body, values)
+    def each(self, template: str, for_keywords: str | None = None) -> str:
+        """`template` once per parameter, with its name for `{0}`. `**kwargs` may have its own."""
+        own: dict[object, str] = {Parameter.VAR_KEYWORD: for_keywords or template}
+        return "".join(own.get(p.kind, template).format(p.name) for p in self.all)
+
+    def method(self, name: str, body: str, /, **values: Any) -> Any:
+        """A method of `_rt_self` with these parameters. A wrong call's error calls it `name`."""
+        first = Parameter("_rt_self", Parameter.POSITIONAL_ONLY)
+        bare = inspect.Signature([first, *(Parameter(p.name, p.kind) for p in self.all)])
+        made: Any = compile_function(str(bare)[1:-1], body, values)
         defaults = [p for p in self.all if p.default is not p.empty]
         made.__defaults__ = tuple(p.default for p in defaults if p.kind is not p.KEYWORD_ONLY)
         made.__kwdefaults__ = {p.name: p.default for p in defaults if p.kind is p.KEYWORD_ONLY}
@@ -77,11 +83,11 @@ class Parameters:
             ) from None
 
 
-def compile_function(parameters: str, body: str, values: dict[str, Any]) -> Any:
+def compile_function(parameters: str, body: str, values: dict[str, Any]) -> Callable[..., Any]:
     """`body` sees each of `values` as a global, with `_rt_` before its name."""
     namespace = {f"_rt_{name}": value for name, value in values.items()}
     source = f"def call({parameters}):\n    " + body.strip().replace("\n", "\n    ")
     exec(compile(source, "<rudatune.tuned>", "exec"), namespace)
-    made = namespace.pop("call")
+    made: Callable[..., Any] = namespace.pop("call")
     made.__module__ = __name__
     return made

@@ -21,8 +21,9 @@ from typing import (
 )
 
 from rudatune.decision import Decision
-from rudatune.decorator import default_key, first_device
-from rudatune.decorator.parameters import Parameters, compile_function
+from rudatune.decorator import hit_path
+from rudatune.decorator.bound_method import BoundMethod
+from rudatune.decorator.parameters import Parameters
 from rudatune.errors import TuningError, Unsupported
 from rudatune.settings import SettingsArguments
 from rudatune.space import Space
@@ -41,28 +42,6 @@ Check = Function | Literal[False] | None
 Axes = Space | Mapping[str, Iterable[Any]]
 
 tuned_functions: weakref.WeakSet[Tuned[..., Any]] = weakref.WeakSet()  # for `rudatune tune --sets`
-
-_CALL = """
-_rt_inputs = {inputs}
-try:
-    return _rt_execute({device}, _rt_tuned._tunables, _rt_inputs)
-except _rt_TuningError as _rt_error:
-    if not _rt_tuned._is_nothing_working(_rt_error):
-        raise
-return _rt_tuned.__wrapped__({arguments})
-"""
-_DEVICE_OF = "(_rt_find := _rt_finder(_rt_type({0}), _rt_device_of)) and _rt_find({0}) or "
-_FIELD_OF = "_rt_rule(_rt_type({0}), _rt_field_of)({0}), "
-_HELPERS = {
-    "type": type,
-    "new": tuple.__new__,
-    "finder": first_device.FINDERS.get,
-    "device_of": first_device.device_of,
-    "rule": default_key.RULES.get,
-    "field_of": default_key.field_of,
-    "keyword_fields": default_key.keyword_fields,
-    "TuningError": TuningError,
-}
 
 
 class Candidate(Protocol[P, R_co]):
@@ -84,6 +63,7 @@ class Tuned(Generic[P, R]):
     __wrapped__: Callable[P, R]
     __name__: str
     __qualname__: str
+    _request: Callable[..., tuple[Any, AnySet, tuple[Any, ...]]]  # device, set and inputs
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         # Python finds `__call__` on the class, so each function has a class of its own for its
@@ -110,15 +90,17 @@ class Tuned(Generic[P, R]):
         self._parameters = parameters = Parameters(fn)
         self._tuner, set_name = _tuner_and_set_name(tuner, self._name, version, settings)
         self._reference = getattr(fn, "__name__", "reference")
-        self._spread = None
-        if self._context_fields or not parameters.are_positional:
-            self._spread = compile_function(
-                f"_rt_fn, {parameters.inputs}_rt_given=None",
-                f"return _rt_fn({parameters.arguments})",
-                {},
-            )
+        needs_spreading = self._context_fields or not parameters.are_positional
+        self._spread = hit_path.spreader(parameters) if needs_spreading else None
+        if key is not None:
+            check_callable(key, "`key`")
+            parameters.check_fits(key, "`key`")
+        if key is None or self._context_fields:
+            key_fn = hit_path.key_function(parameters, key, self._context_fields, self._context)
+        else:
+            key_fn = _adapt(self._spread, key, None)
         tunables: AnySet = TunableSet(
-            self._key_function(key),
+            key_fn,
             name=set_name,
             read_only=parameters.positions(read_only, "read_only"),
             scratch=parameters.positions(scratch, "scratch"),
@@ -127,7 +109,9 @@ class Tuned(Generic[P, R]):
         if check is not None:
             tunables = tunables.with_check(None if check is False else check)
         self._tunables = tunables.with_(Tunable(self._reference, _adapt(self._spread, fn, None)))
-        self._compile_calls()
+        shown = getattr(self, "__qualname__", self._name)
+        for method, made in hit_path.methods(parameters, shown, bool(self._context_fields)).items():
+            setattr(type(self), method, made)
         tuned_functions.add(self)
 
     @property
@@ -243,7 +227,7 @@ class Tuned(Generic[P, R]):
         self: Tuned[Concatenate[Owner, Rest], R], instance: Owner, owner: type | None = None
     ) -> Tuned[Rest, R]: ...
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return self if instance is None else _Method(self, instance)
+        return self if instance is None else BoundMethod(self, instance)
 
     def __reduce__(self) -> str:
         return self.__qualname__
@@ -254,64 +238,9 @@ class Tuned(Generic[P, R]):
     def _context(self, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
         return ()
 
-    def _key_function(self, key: Function | None) -> Function:
-        parameters, names = self._parameters, self._parameters.names
-        if key is None:
-            fields = "".join(
-                f"_rt_keyword_fields({p.name}), "
-                if p.kind is p.VAR_KEYWORD
-                else _FIELD_OF.format(p.name)
-                for p in parameters.all
-            )
-        else:
-            check_callable(key, "`key`")
-            parameters.check_fits(key, "`key`")
-            if not self._context_fields:
-                return _adapt(self._spread, key, None)
-            names, fields = ("key",), f"_rt_key({parameters.arguments}), "
-        if self._context_fields:
-            fields += f"*(_rt_given or _rt_context(({parameters.inputs})))"
-        named = default_key.key_class((*names, *self._context_fields))
-        values = _HELPERS | {"Key": named, "key": key, "context": self._context}
-        header = parameters.inputs + "_rt_given=None" * bool(self._context_fields)
-        made: Function = compile_function(header, f"return _rt_new(_rt_Key, ({fields}))", values)
-        return made
-
-    def _compile_calls(self) -> None:
-        parameters = self._parameters
-        context = f"_rt_tuned._context(({parameters.inputs})), " * bool(self._context_fields)
-        inputs = f"({parameters.inputs}{context})"
-        device = "".join(map(_DEVICE_OF.format, parameters.names)) + "'cpu'"
-        values = _HELPERS | {"tuned": self, "execute": self._tuner.execute}
-        name = getattr(self, "__qualname__", self._name)
-        body = _CALL.format(inputs=inputs, device=device, arguments=parameters.arguments)
-        call = parameters.taking_arguments(name, body, **values)
-        type(self).__call__ = staticmethod(call)  # type: ignore[method-assign]
-        body = f"return {device}, _rt_tuned._tunables, {inputs}"
-        self._request = parameters.taking_arguments(name, body, **values)
-
     def _is_nothing_working(self, error: TuningError) -> bool:
         """Not so for `NotTuned`, `DeviceLost`, or the error of a tuner that the winner calls."""
         return type(error) is TuningError and self._reference in error.reasons
-
-
-class _Method(functools.partial[Any]):
-    """A tuned function that is bound to an instance."""
-
-    func: Tuned[..., Any]
-
-    def tune(self, /, *args: Any, **kwargs: Any) -> Decision:
-        return self.func.tune(*self.args, *args, **kwargs)
-
-    def lookup(self, /, *args: Any, **kwargs: Any) -> Decision | None:
-        return self.func.lookup(*self.args, *args, **kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        if name in ("tuner", "tunables", "candidate", "__name__", "__qualname__"):
-            return getattr(self.func, name)
-        raise AttributeError(f"a tuned method has no attribute {name!r}")
-
-    __doc__ = property(lambda self: self.func.__doc__)
 
 
 class Decorator(Protocol):

@@ -11,5 +11,6 @@ except ModuleNotFoundError as error:
 
 from rudatune.torch.functional import conv1d, conv2d, conv3d
 from rudatune.torch.layers import convert
+from rudatune.torch.tuned import tuned
 
-__all__ = ["conv1d", "conv2d", "conv3d", "convert"]
+__all__ = ["conv1d", "conv2d", "conv3d", "convert", "tuned"]

@@ -5,6 +5,7 @@ import os
 import pickle
 import pydoc
 import sys
+import textwrap
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ import pytest
 
 import rudatune
 from rudatune import LocalTuner, NotTuned, Space, Tunable, TunableSet, TuningError, tuned
+from rudatune.results.sources import sources_of
 from rudatune.testing import each_candidate
 from tests.scripted import fail, ramp, statuses
 
@@ -317,9 +319,26 @@ def test_the_report_names_the_fields(cli):
     assert "factor=3, offset=0" in Path("report.html").read_text(encoding="utf-8")
 
 
+@pytest.mark.slow
 def test_an_edit_to_any_of_the_authors_functions_shows(scripts):
     source = LIBRARY
     assert [scripts.run(source), scripts.run(source)] == ["1", "0"]
     for old in ("return factor * x", "factor > 0", "factor * tile", "return x * factor"):
         source = source.replace(old, old + " + 0", 1)
         assert scripts.run(source) == "1", old
+
+
+def test_the_code_of_an_installed_package_shows_behind_the_adapters():
+    def digest(fn, when):
+        function = tuned(lambda text, *rest: text)
+        function.candidate(fn, name="a", when=when)
+        function.candidate(fn, name="b", when=when, space={"prefix": [" "]})
+        return sources_of(function.tunables._spec).functions
+
+    one, other = textwrap.indent, lambda text, prefix: text
+    digests = [
+        digest(one, textwrap.dedent),
+        digest(one, textwrap.fill),
+        digest(other, textwrap.fill),
+    ]
+    assert [len({each[name] for each in digests}) for name in "ab"] == [3, 3]
