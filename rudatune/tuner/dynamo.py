@@ -7,8 +7,11 @@ graph.
 
 from __future__ import annotations
 
+import dataclasses
+import operator
 from typing import Any
 
+import attrs
 import torch
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.utils import _get_error_on_graph_break
@@ -19,10 +22,15 @@ from rudatune.tuner.routes import Route
 def find_route(tuner: Any, device: Any, tunables: Any, key: Any, *call: Any) -> Route:
     route: Route
     if torch.compiler.is_dynamo_compiling() and not _may_break_the_graph():
-        route = _route_while_tracing(tuner, device, tunables, key)
+        route = getattr(tuner._routes.traced, _choose(tuner, device, tunables, _as_constants(key)))
     else:
         route = _outside_the_graph(tuner, device, tunables, key, *call)
     return route
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _outside_the_graph(tuner: Any, *call: Any) -> Any:
+    return tuner._route_of_miss(*call)
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -32,10 +40,40 @@ def _may_break_the_graph() -> bool:
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _route_while_tracing(tuner: Any, device: Any, tunables: Any, key: Any) -> Any:
-    return tuner._route_while_tracing(device, tunables, key)
+def _choose(tuner: Any, device: Any, tunables: Any, key: Any) -> str:
+    """Returns the route's name: Dynamo traces only a function that it can find again."""
+    route = tuner._route_while_tracing(device, tunables, _from_constants(key))
+    setattr(tuner._routes.traced, name := f"route_{id(route)}", route)
+    return name
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def _outside_the_graph(tuner: Any, *call: Any) -> Any:
-    return tuner._route_of_miss(*call)
+def _as_constants(key: Any) -> Any:
+    """An object that traced code builds does not exist yet, so it is passed as class and fields.
+
+    A symbolic size is fixed to its value, as it is by a look-up in a dictionary.
+    """
+    if isinstance(key, tuple):
+        return ("tuple", type(key), tuple([_as_constants(part) for part in key]))
+    if names := _field_names(type(key)):
+        return ("object", type(key), tuple([_as_constants(getattr(key, name)) for name in names]))
+    return ("leaf", None, operator.index(key) if type(key) in (int, torch.SymInt) else key)
+
+
+def _from_constants(described: Any) -> Any:
+    kind, cls, value = described
+    if kind == "leaf":
+        return value
+    parts = map(_from_constants, value)
+    if kind == "tuple":
+        return tuple.__new__(cls, parts) if hasattr(cls, "_fields") else tuple(parts)
+    key = object.__new__(cls)
+    for name, part in zip(_field_names(cls), parts, strict=True):
+        object.__setattr__(key, name, part)
+    return key
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _field_names(cls: Any) -> tuple[str, ...]:
+    if dataclasses.is_dataclass(cls):
+        return tuple(field.name for field in dataclasses.fields(cls))
+    return tuple(field.name for field in attrs.fields(cls)) if attrs.has(cls) else ()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import types
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -32,6 +33,7 @@ class Routes:
     def __init__(self) -> None:
         self.table: dict[object, dict[Any, dict[Any, Route]]] = {}
         self.timed: dict[tuple[object, Any, Any], TimedRoute] = {}  # by token, device and key
+        self.traced = types.SimpleNamespace()  # those that are constants of a compiled graph
         self.generation = 0
         self._guesses: list[tuple[dict[Any, Route], Any]] = []  # where each is in the table
         self._sets: dict[object, weakref.ref[AnySet]] = {}

@@ -16,7 +16,6 @@ from rudatune.tuning.trial.compare import Comparison
 from rudatune.tuning.trial.copies import Inputs, TrialCopies
 from rudatune.tuning.trial.evidence import Evidence
 from rudatune.tuning.trial.failures import Disqualified, describe_error, is_the_callers
-from rudatune.tuning.trial.obstacles import check_result
 from rudatune.tuning.trial.random_inputs import with_random_floats
 from rudatune.tuning.trial.runner import Runner
 from rudatune.values.contents import Contents, contents_of, snapshot
@@ -95,7 +94,6 @@ class TestCase:
     def run_reference(self, reference: AnyTunable) -> float:
         result, inputs, seconds = self._run(reference)
         try:
-            check_result(result)
             if self._spec.checked:
                 self._keep_answer(result, inputs)
         except (Incomparable, TooLarge) as error:

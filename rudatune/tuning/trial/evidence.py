@@ -64,13 +64,12 @@ def inputs_where(request: Request, test: Callable[[ArrayValue], bool]) -> list[s
 
 
 def has_better_evidence(request: Request, doubt: Doubt) -> bool:
-    """Whether the call's inputs are free of what made the stored verdicts doubtful."""
+    """Whether one of the inputs that made the stored verdicts doubtful is different now."""
     if doubt.kind is DoubtKind.REFERENCE_RAISED:
         return True  # only a run can tell
+    test = is_non_finite if doubt.kind is DoubtKind.NON_FINITE_INPUTS else ArrayValue.is_blank
     with leaving_no_trace():
-        if doubt.kind is DoubtKind.NON_FINITE_INPUTS:
-            return set(doubt.inputs).isdisjoint(inputs_where(request, is_non_finite))
-        return not set(doubt.inputs) <= set(inputs_where(request, ArrayValue.is_blank))
+        return not set(doubt.inputs) <= set(inputs_where(request, test))
 
 
 def is_non_finite(array: ArrayValue) -> bool:

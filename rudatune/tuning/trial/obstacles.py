@@ -23,13 +23,15 @@ class NotTunable(Exception):
 
 def is_traced(inputs: tuple[Any, ...]) -> bool:
     """Whether this is a pass that computes nothing, such as an export or one on meta tensors."""
+    if "torch" not in sys.modules and "jax" not in sys.modules:
+        return False
+    if "jax" in sys.modules and not sys.modules["jax._src.core"].trace_state_clean():
+        return True  # under `jax.jit`, real inputs too give a traced result
     if "torch" in sys.modules:
         from rudatune.tuning.trial.torch_state import is_tracing
 
         if is_tracing():
             return True
-    elif "jax" not in sys.modules:
-        return False
     nodes = walk(inputs, "inputs", outer_parts)
     return any(node.kind and node.kind.access is Access.TRACED for node in nodes)
 
@@ -66,9 +68,3 @@ def check_inputs(tree: Tree, spec: SetSpec) -> None:
                 "describe the type with register_type.",
                 (spec.name, type(value).__name__),
             )
-
-
-def check_result(result: Any) -> None:
-    """Raises `NotTunable`. Under `jax.jit`, real inputs too give a traced result."""
-    if "jax" in sys.modules and is_traced((result,)):
-        raise NotTunable(_TRACED)
