@@ -12,7 +12,7 @@ import numpy as np
 from numba import cuda
 from numba.cuda.core.errors import NumbaPerformanceWarning
 
-from rudatune import LocalTuner, Space, TunableSet, anchor, get_device
+from rudatune import LocalTuner, Space, Tunable, TunableSet, anchor, get_device
 
 TUNER = LocalTuner("examples.saxpy", version="v1")
 
@@ -32,6 +32,11 @@ def saxpy_with(threads):
     return launch
 
 
+def saxpy_on_the_host(a, x, y):
+    """The reference: slow, and plainly right."""
+    y.copy_to_device(y.copy_to_host() + a * x.copy_to_host(), y.stream)
+
+
 def saxpy_key(a, x, y):
     return anchor(y.size), y.dtype
 
@@ -39,7 +44,11 @@ def saxpy_key(a, x, y):
 def saxpy_tunables(device):
     most = device.properties["max_threads_per_block"]
     sizes = Space({"threads": [32, 64, 128, 256, 512, 1024]}, where=lambda threads: threads <= most)
-    return TunableSet(saxpy_key, read_only=[1]).with_space("saxpy", sizes, saxpy_with)
+    return (
+        TunableSet(saxpy_key, read_only=[1])
+        .with_(Tunable("host", saxpy_on_the_host))
+        .with_space("saxpy", sizes, saxpy_with)
+    )
 
 
 def saxpy(a, x, y):

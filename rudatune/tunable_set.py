@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -18,6 +19,8 @@ Out = TypeVar("Out")
 NewOut = TypeVar("NewOut")
 
 Member = AnyTunable | Family
+
+_serials = itertools.count()
 
 
 @attrs.frozen
@@ -104,7 +107,8 @@ class TunableSet(Generic[K, Out, *Ins]):
 
     _spec: SetSpec
     _key_fn: Callable[[*Ins], K]
-    _token: object  # stands for the set in a tuner's routes, without keeping it alive
+    # Stands for the set in a tuner's routes, without keeping it alive. Dynamo can trace a string.
+    _token: str
 
     # The output type starts as Never, and the first candidate replaces it. That is the one
     # form in which both mypy and pyright check every later candidate.
@@ -275,7 +279,7 @@ AnySet = TunableSet[Any, Any, *tuple[Any, ...]]
 
 def _from_spec(spec: SetSpec) -> AnySet:
     made: AnySet = object.__new__(TunableSet)
-    made._spec, made._key_fn, made._token = spec, spec.key_fn, object()
+    made._spec, made._key_fn, made._token = spec, spec.key_fn, f"set {next(_serials)}"
     return made
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import pytest
 
-from rudatune import LocalTuner, NotTuned, Space, Tunable, TunableSet, anchor
+from rudatune import LocalTuner, NotTuned, Space, Tunable, TunableSet, anchor, get_device
 from tests.scripted import stored_files
 
 torch = pytest.importorskip("torch")
@@ -27,6 +27,12 @@ KEYS = {
     "named tuple": lambda x: NamedKey(anchor(x.shape[-1]), x.dtype),
     "dataclass": lambda x: DataKey(anchor(x.shape[-1])),
 }
+DEVICES = {
+    "anchored": lambda x: "cpu",
+    "shape": lambda x: x.device,
+    "named tuple": get_device,
+    "dataclass": lambda x: "cpu",
+}
 
 
 class Model(torch.nn.Module):
@@ -34,6 +40,7 @@ class Model(torch.nn.Module):
 
     def __init__(self, key="anchored", **settings):
         super().__init__()
+        self.device_of = DEVICES[key]
         self.tuner = LocalTuner("traced", **settings)
         self.tunables = (
             TunableSet(KEYS[key], tolerance=0.1)
@@ -42,7 +49,7 @@ class Model(torch.nn.Module):
         )
 
     def forward(self, x):
-        return self.tuner.execute("cpu", self.tunables, (x + 0,)) + 0
+        return self.tuner.execute(self.device_of(x), self.tunables, (x + 0,)) + 0
 
 
 def compiled(**options):

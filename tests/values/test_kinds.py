@@ -248,9 +248,9 @@ def test_a_jax_array_survives_trials_that_donate_it_and_a_jit_stores_nothing(cac
     jax = pytest.importorskip("jax")
     lab, x = Lab(), jax.numpy.arange(4.0)
     donating = jax.jit(lambda x: x + x, donate_argnums=0)
-    tunables = lab.set_of(a=(2, lambda x: x * 2), b=(1, donating))
-    assert jax.jit(lambda y: lab.execute(tunables, y))(x).tolist() == [0, 2, 4, 6]
-    assert jax.jit(lambda: lab.execute(tunables, x))().tolist() == [0, 2, 4, 6]
+    tunables = lab.set_of(a=(2, donating), b=(1, donating))
+    assert jax.jit(lambda y: lab.execute(tunables, y))(x + 0).tolist() == [0, 2, 4, 6]
+    assert jax.jit(lambda: lab.execute(lab.set_of(a=2, b=1), x))().tolist() == [0, 2, 4, 6]
     assert not stored_files(cache_dir)
     assert lab.tune(tunables, x).winner == "b"
     assert x.tolist() == [0, 1, 2, 3]

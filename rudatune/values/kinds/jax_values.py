@@ -46,10 +46,10 @@ def wait_for(result: Any) -> bool:
     """Wait until the arrays in `result` are computed. Returns whether it has any."""
     found = False
     with contextlib.suppress(TooLarge):
-        # JAX knows its users' own pytrees, and we know dataclasses and registered types.
-        for leaf in jax.tree_util.tree_leaves(result, lambda node: isinstance(node, list | dict)):
-            for node in walk(leaf, "result", outer_parts):
-                if node.kind is JAX_ARRAY:
+        for _, value, kind, _ in walk(result, "result", outer_parts):
+            is_pytree = kind is None and jax.tree_util.is_tree_node(type(value))  # a user's own
+            for leaf in jax.tree_util.tree_leaves(value) if is_pytree else [value]:
+                if isinstance(leaf, jax.Array):
                     found = True
-                    node.value.block_until_ready()
+                    leaf.block_until_ready()
     return found

@@ -145,3 +145,46 @@ def test_with_no_room_for_copies_a_call_is_answered_untuned_and_a_later_one_tune
     tuner.execute("cuda", tunables, (x, y))
     assert tuner.lookup("cuda", tunables, (x, y)).winner == "quick"
     assert times_added(y) == 2
+
+
+class Wrapper:
+    """An array of an unknown library, around one of Numba's."""
+
+    size = 64
+
+    def __init__(self, array):
+        self.array = array
+
+    @property
+    def __cuda_array_interface__(self):
+        return self.array.__cuda_array_interface__
+
+
+class ByPointer:
+    """One that keeps only an address and an owner."""
+
+    size = 64
+
+    def __init__(self, array):
+        self.owner, self.__cuda_array_interface__ = lambda: array, array.__cuda_array_interface__
+
+
+@pytest.mark.parametrize("foreign", [Wrapper, ByPointer])
+def test_any_array_with_the_cuda_interface_sees_one_run(tuner, foreign):
+    def add(times):
+        def run(x, y):
+            assert type(y) is foreign
+            for _ in range(times):
+                adder()(cuda.as_cuda_array(x), cuda.as_cuda_array(y))
+
+        return run
+
+    x, y = (foreign(cuda.to_device(v)) for v in np.float32([np.arange(1, 65), np.full(64, 100)]))
+    tunables = set_of(a=add(1), b=add(1), wrong=add(2))
+    tuner.execute(get_device(y), tunables, (x, y))
+    assert times_added(cuda.as_cuda_array(y)) == 1
+    assert statuses(tuner.lookup("cuda", tunables, (x, y))) == {
+        "a": "ok",
+        "b": "ok",
+        "wrong": "wrong",
+    }
