@@ -15,7 +15,7 @@ import time
 from pathlib import Path
 
 from rudatune import emulator
-from rudatune.settings import usable_cores
+from rudatune.cores import usable_cores
 from tests.gpu_check.report import PARTS, summary_lines, tally
 from tests.gpu_check.running import ROOT, run_pytest
 

@@ -7,6 +7,7 @@ from tests.gpu_check.cases import IS_REHEARSAL, Case, gpu_library
 
 triton, torch = pytest.importorskip("triton"), pytest.importorskip("torch")
 
+from rudatune.triton import autotune  # noqa: E402
 from tests.benchmarks.triton_gemm import gemm  # noqa: E402
 
 M, N, K = (40, 48, 64) if IS_REHEARSAL else (1000, 1024, 2048)
@@ -45,3 +46,14 @@ def test_a_set_of_triton_kernels_is_checked_and_tuned(case, tensors, record_prop
     decision = tuner.lookup(device, tunables, tensors)
     assert [trial.status for trial in decision.trials] == ["ok"] * 4
     record_property("winner", decision.winner)
+
+
+def test_the_drop_in_autotune_tunes_once_and_is_right(case, tensors, record_property):
+    tiles = [{"TILE_M": m, "TILE_N": 64, "TILE_K": 32} for m in (32, 64, 128)]
+    kernel = autotune([*map(triton.Config, tiles)], key=["m", "n", "k"])(gemm)
+    for _ in ("cold", "warm"):
+        tensors[2].fill_(torch.nan)
+        kernel[grid](*tensors, M, N, K)
+        case.check(tensors[2])
+    assert kernel.tuner.stats.tunings == 1
+    record_property("winner", str(kernel.best_config))
