@@ -7,6 +7,8 @@ from hypothesis import strategies as st
 
 import rudatune
 from rudatune.kernels.cpu import staging
+from rudatune.kernels.cpu.depthwise import multiplier
+from rudatune.kernels.cpu.few_channels import lines
 from rudatune.kernels.cpu.gemm import product
 from rudatune.kernels.cpu.parallel import partition
 from rudatune.kernels.cpu.winograd import plans
@@ -37,9 +39,21 @@ PROBLEMS = {
     "groups of 8": problem((6, 7), (24, 24), 3, stride=2, padding=1, groups=3),
     "few channels out": problem((7, 9), (20, 3), 3, stride=(2, 1), padding=1),
     "long depthwise row": problem((2, 900), (9, 9), 3, stride=(1, 2), padding=1, groups=9),
+    "depthwise times 2": problem((7, 9), (20, 40), 3, padding=1, groups=20, batch=3),
+    "depthwise times 3": problem((7, 9), (9, 27), 3, stride=2, padding=1, groups=9),
+    "narrow input": problem((9, 14), (1, 40), 3, padding=((0, 2), (1, 1))),
+    "narrow input, long line": problem((900,), (2, 512), 10, stride=5, batch=1),
+    "narrow input, volume": problem((4, 5, 7), (3, 16), 3, (2, 1, 2), 1, (1, 2, 1)),
+    "narrow output": problem((9, 14), (48, 3), (3, 2), padding=((3, 0), (0, 1)), dilation=(1, 2)),
+    "narrow output, pointwise": problem((9, 7), (64, 2), 1),
+    "one long dot product": problem((5, 4), (470, 1), 3, padding=1),
+    "winograd, volume": problem((4, 7, 6), (16, 32), 3, padding=1),
+    "winograd, strided planes": problem((8, 5, 6), (16, 16), 3, (3, 1, 1), (3, 1, 1), (2, 1, 1)),
+    "winograd, along planes": problem((7, 3, 2), (16, 16), (3, 1, 1), padding=(1, 0, 0)),
     "patches": problem((8, 12), (3, 20), 4, stride=4),
 }
 ONE_OF_EACH = ["ragged tiles", "winograd, stride 2", "stem", "wide depthwise, strided"]
+ONE_OF_EACH += ["depthwise times 3", "narrow output", "winograd, volume"]
 
 
 @st.composite
@@ -75,6 +89,10 @@ def test_every_candidate_matches_float64(conv_pass, name):
         assert "winograd" in families
     if "depthwise" in name or name in ("groups of 2", "groups of 4"):
         assert "depthwise" in families
+    if name.startswith("narrow") and conv_pass != ("dgrad" if "input" in name else "forward"):
+        assert "few_channels" in families
+    if conv_pass == "forward" and ("narrow output" in name or "dot product" in name):
+        assert "dot_products" in families
     if conv_pass == "dgrad":
         assert {"gemm_col2im", "blas_col2im"} <= families
 
@@ -113,7 +131,14 @@ def test_every_candidate_is_right_with_the_vectors_of_neon_and_avx512(
     # LLVM splits or narrows them to what this processor has.
     host = candidates.current_host()._replace(vector_bytes=vector_bytes, registers=32)
     monkeypatch.setattr(candidates, "current_host", lambda: host)
-    for name in ("winograd, groups", "ragged tiles", "stem", "wide depthwise", "groups of 4"):
+    for name in (
+        "winograd, groups",
+        "ragged tiles",
+        "stem",
+        "wide depthwise",
+        "groups of 4",
+        *ONE_OF_EACH[4:],
+    ):
         assert len(check_every_candidate(conv_pass, PROBLEMS[name])) > 1
 
 
@@ -121,6 +146,12 @@ def test_long_sums_and_large_batches_go_in_parts(conv_pass, monkeypatch):
     monkeypatch.setattr(staging, "CHUNK_BYTES", 20_000)
     monkeypatch.setattr(product, "MAX_CHAIN", 1)
     monkeypatch.setattr(plans, "MAX_CHAIN", 1)
+    monkeypatch.setattr(lines, "MAX_CHAIN", 1)
+    monkeypatch.setattr(multiplier, "MAX_BUFFER_BYTES", 5000)
+    assert "depthwise" in check_every_candidate(
+        conv_pass, problem((5, 6), (8, 16), 3, groups=8, batch=5)
+    )
+    assert len(check_every_candidate(conv_pass, problem((6, 6), (1, 16), 3))) > 1
     for dtype, size in (("float16", 8), ("float32", 26)):
         conv = problem((size, size), (16, 16), 3, padding=1, batch=5)
         assert len(check_every_candidate(conv_pass, conv, dtype)) > 1

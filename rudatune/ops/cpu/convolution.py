@@ -9,7 +9,13 @@ from typing import Any
 
 from rudatune import Space, Tunable, TunableSet
 from rudatune.kernels.cpu.host import Planner
-from rudatune.kernels.cpu.limits import MAX_GROUP
+from rudatune.kernels.cpu.limits import (
+    MAX_DOT_PRODUCTS,
+    MAX_GROUP,
+    MAX_MULTIPLIER,
+    MAX_NARROW_CHANNELS,
+    MAX_NARROW_TERMS,
+)
 from rudatune.kernels.cpu.staging import compute_type, plan_staged_conv
 from rudatune.kernels.tasks import ITEMSIZE, ConvPass, ConvProblem, ConvTask, dense
 from rudatune.ops.cpu.candidates import compile_ahead, plan_named, run_conv
@@ -24,6 +30,11 @@ def conv_tunables(conv_pass: ConvPass) -> TunableSet[Any, None, *tuple[Any, ...]
         ("depthwise", "depthwise.plans:plan_depthwise", []),
         ("winograd", "winograd.plans:plan_winograd", [{"tile": 4}, {"tile": 2}]),
     ]
+    wide_tile = {"rows": 2 if conv_pass == "wgrad" else 3, "vectors": 4}
+    few_channels = [{"rows": 6, "vectors": 2}, wide_tile]
+    families.append(("few_channels", "few_channels.lines:plan_few_channels", few_channels))
+    if conv_pass == "forward":
+        families.append(("dot_products", "few_channels.dot_products:plan_dot_products", []))
     if conv_pass == "dgrad":
         families.append(("gemm_col2im", "gemm.col2im:plan_gemm_col2im", []))
         families.append(("blas_col2im", "gemm.col2im:plan_blas_col2im", []))
@@ -86,8 +97,16 @@ def _heuristic(
     col2im = [*family("gemm_col2im"), *family("blas_col2im")] if taps > 1 and c_in <= 16 else []
     winograd = family("winograd") if _winograd_applies(key, min(c_in, c_out)) else []
 
-    if c_in == c_out <= MAX_GROUP and key.groups > 1:
+    # Anchoring can nearly double a multiplier.
+    if key.groups > 1 and (
+        c_in == c_out <= MAX_GROUP or (c_in == 1 and c_out < 2 * MAX_MULTIPLIER)
+    ):
         yield from family("depthwise")
+    if _has_few_channels(conv_pass, key):
+        yield from family("few_channels")
+    if c_out <= MAX_DOT_PRODUCTS + 1 and c_in >= 8:
+        dot_products = family("dot_products")
+        yield from dot_products if c_out <= 4 else [*implicit, *dot_products]
     if c_in <= 4 and c_out >= 16:
         yield from col2im
     if _winograd_should_win(key, min(c_in, c_out)):
@@ -97,15 +116,28 @@ def _heuristic(
     yield from col2im
 
 
+def _has_few_channels(conv_pass: ConvPass, key: ConvKey) -> bool:
+    sides = [(key.in_channels, key.out_channels)] * (conv_pass != "dgrad")
+    if conv_pass != "forward" and max(key.stride) == 1:
+        sides.append((key.out_channels, key.in_channels))
+    limit = min(MAX_NARROW_CHANNELS, MAX_NARROW_TERMS // math.prod(key.kernel))
+    return key.groups == 1 and any(narrow <= limit and wide >= 8 for narrow, wide in sides)
+
+
 def _winograd_applies(key: ConvKey, channels: int) -> bool:
-    overlaps = any(kernel > stride for kernel, stride in zip(key.kernel, key.stride, strict=True))
-    is_small = max(key.kernel) <= 5 and max(key.stride) <= 2 and len(key.kernel) <= 2
-    return overlaps and is_small and max(key.dilation) == 1 and channels >= 8
+    # Of three axes it transforms the last two, unless the kernel lies along the first alone.
+    axes = slice(0, 2) if key.kernel[1:] == (1, 1) else slice(-2, None)
+    kernel, stride = key.kernel[axes], key.stride[axes]
+    overlaps = any(size > step for size, step in zip(kernel, stride, strict=True))
+    is_small = max(kernel) <= 5 and max(stride) <= 2
+    return overlaps and is_small and max(key.dilation[axes]) == 1 and channels >= 8
 
 
 def _winograd_should_win(key: ConvKey, channels: int) -> bool:
     """With few pixels, transforming the weights costs more than the products save."""
     pixels = key.batch * math.prod(key.in_spatial)
+    if len(key.kernel) == 3:  # the weights are transformed for each image
+        pixels //= key.batch * 4
     if max(key.stride) > 1:  # it saves less there, and ragged tiles soon waste that
         return channels >= 64 and min(key.in_spatial) >= 64 and max(key.kernel) == 3
     return channels >= 16 and pixels >= 64

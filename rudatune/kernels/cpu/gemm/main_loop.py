@@ -28,6 +28,7 @@ from rudatune.kernels.cpu.gemm.register_tile import UNROLL
 K_IN_COLUMNS = 0
 K_IN_ROWS = 1
 K_IN_ROWS_UNPACKED = 2  # `b` only: evenly spaced rows, each a whole number of vectors
+K_IN_COLUMNS_UNPACKED = 3  # `b` only: evenly spaced rows, for a tile of dot products
 
 BlockBounds = tuple[int, int, int, int]  # the first k and how many; the first column and how many
 
@@ -260,6 +261,9 @@ def _block_of_b(
     if product.b_order == K_IN_ROWS_UNPACKED:
         start = b + matrix.offset + k * matrix.x.step + column * loop.itemsize
         return start, matrix.x.step, loop.tile_width * loop.itemsize
+    if product.b_order == K_IN_COLUMNS_UNPACKED:
+        start = b + matrix.offset + column * matrix.x.step + k * loop.itemsize
+        return start, loop.itemsize, matrix.x.step
     if product.b_order == K_IN_COLUMNS:
         rows = scratch + at.source_rows
         list_rows(matrix, b, column, columns, rows, loop.pitch)

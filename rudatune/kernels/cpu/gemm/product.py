@@ -14,7 +14,6 @@ from rudatune.kernels.cpu.gemm.gather import ROW_TABLES, SEGMENT_BYTES
 from rudatune.kernels.cpu.gemm.main_loop import (
     K_IN_COLUMNS,
     K_IN_ROWS,
-    K_IN_ROWS_UNPACKED,
     Loop,
     Scratch,
     run_items,
@@ -22,7 +21,7 @@ from rudatune.kernels.cpu.gemm.main_loop import (
 from rudatune.kernels.cpu.gemm.matrix import MATRIX, Matrix, plain, record_type
 from rudatune.kernels.cpu.gemm.packing import CopyRows, TransposeRows
 from rudatune.kernels.cpu.gemm.prefetch import MAX_PREFETCHES
-from rudatune.kernels.cpu.gemm.register_tile import UNROLL, ProductTile
+from rudatune.kernels.cpu.gemm.register_tile import UNROLL, Tile
 from rudatune.kernels.cpu.host import (
     CACHE_LINE,
     Host,
@@ -54,6 +53,10 @@ class Product(NamedTuple):
     prefetches_blocks: int = False  # the planner's choice; otherwise it prefetches `a`'s rows
 
     @property
+    def packs_b(self) -> bool:
+        return self.b_order in (K_IN_COLUMNS, K_IN_ROWS)
+
+    @property
     def depth(self) -> int:
         return self.a.columns if self.a_order == K_IN_COLUMNS else self.a.rows
 
@@ -75,7 +78,7 @@ class BlockSizes(NamedTuple):
     rows: int
 
 
-def cache_blocks(products: Sequence[Product], tile: ProductTile, host: Host) -> BlockSizes:
+def cache_blocks(products: Sequence[Product], tile: Tile, host: Host) -> BlockSizes:
     """A block of `b` fills half of the L2 cache. A deep one stores accumulators less often."""
     depth = 512 if products[0].a_order == K_IN_COLUMNS else 256
     elements = host.l2_bytes // 2 // tile.itemsize
@@ -97,7 +100,7 @@ def cache_blocks(products: Sequence[Product], tile: ProductTile, host: Host) -> 
 def plan_products(
     products: Sequence[Product],
     groups: int,
-    tile: ProductTile,
+    tile: Tile,
     blocks: BlockSizes,
     host: Host,
     *,
@@ -136,14 +139,14 @@ def plan_products(
 
 def _is_packing_bound(product: Product) -> bool:
     """Whether to prefetch the next block rather than `a`: it costs more, and is easy to list."""
-    is_plain = product.a.taps == product.b.taps == 1 and product.b_order != K_IN_ROWS_UNPACKED
+    is_plain = product.a.taps == product.b.taps == 1 and product.packs_b
     return is_plain and (product.a_order == K_IN_ROWS or product.out.rows <= FEW_ROWS)
 
 
 def _partition(
     product: Product,
     groups: int,
-    tile: ProductTile,
+    tile: Tile,
     blocks: BlockSizes,
     threads: int,
     max_parts: int,
@@ -173,7 +176,7 @@ def _list_items(spans: list[list[list[Span]]], part_bytes: int) -> Any:
 
 
 def _describe_loop(
-    products: Sequence[Product], tile: ProductTile, blocks: BlockSizes, zeros: int, host: Host
+    products: Sequence[Product], tile: Tile, blocks: BlockSizes, zeros: int, host: Host
 ) -> Loop:
     vectors = {"itemsize": tile.itemsize, "lanes": tile.lanes}
     b_orders = {product.b_order for product in products}
@@ -209,7 +212,7 @@ def _describe_loop(
     )
 
 
-def _longest_padding(products: Sequence[Product], tile: ProductTile, blocks: BlockSizes) -> int:
+def _longest_padding(products: Sequence[Product], tile: Tile, blocks: BlockSizes) -> int:
     if not any(product.a.padded or product.b.padded for product in products):
         return 0
     return max(blocks.depth, blocks.columns) * tile.itemsize + CACHE_LINE
@@ -220,13 +223,12 @@ def _scratch_sizes(product: Product, loop: Loop, blocks: BlockSizes) -> Scratch:
     a_segments = ceil_div(blocks.depth, a.run) + 1
     b_segments = ceil_div(blocks.columns, max(b.run, 1)) + 1
     panels = ceil_div(blocks.columns, loop.tile_width)
-    packs_b = product.b_order != K_IN_ROWS_UNPACKED
     packs_a = product.a_order == K_IN_ROWS
     partial_runs = max(
         loop.tile_rows * a_segments * a.run * (a.span > 1), blocks.depth * b.run * (b.span > 1)
     )
     return Scratch(
-        packed_b=packs_b * max(panels * loop.b_panel_step, blocks.depth * loop.b_row_step),
+        packed_b=product.packs_b * max(panels * loop.b_panel_step, blocks.depth * loop.b_row_step),
         packed_a=packs_a * ceil_div(blocks.rows, loop.tile_rows) * loop.a_slab_step,
         a_rows=ROW_TABLES * loop.pitch,
         out_rows=loop.pitch,

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import itertools
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import attrs
 
+from rudatune.kernels.cpu.codegen.compiler import Routine
 from rudatune.kernels.cpu.codegen.simd import WORD, Code, Int, Variable
 from rudatune.kernels.cpu.host import CACHE_LINE
 
@@ -39,6 +40,16 @@ class TileArguments(NamedTuple):
     prefetch: Int  # a table of addresses to prefetch from, plus a segment's offset: two per panel
     prefetch_last: Int  # the index of its last entry
     prefetch_step: Int  # how far they move in each `UNROLL` steps
+
+
+class Tile(Routine, Protocol):
+    """A routine that takes `TileArguments`, and works on `rows` by `width` results at a time."""
+
+    @property
+    def rows(self) -> int: ...
+
+    @property
+    def width(self) -> int: ...
 
 
 @attrs.frozen(kw_only=True)

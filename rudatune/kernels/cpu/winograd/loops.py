@@ -46,6 +46,7 @@ class Loop(NamedTuple):
     filter_values: int
     taps: int
     is_forward: int
+    accumulates: int  # whether it adds to the result, in place of a bias
     keeps_filters: int  # whether all transformed filters fit in scratch memory
     tile_block: int
     depth_block: int
@@ -129,7 +130,8 @@ def convolve_items(
                         _transform_filters(loop, at, group_weights, sizes, block, slot, scratch)
                     _multiply(loop, at, tiles, block, slot, scratch)
                     slot += loop.keeps_filters * loop.filter_values * loop.filter_step
-                sums, addends, offset = scratch + at.sum_table, scratch + at.addends, column * size
+                sums, offset = scratch + at.sum_table, column * size
+                addends = window if loop.accumulates else scratch + at.addends
                 for tile in range(tiles):
                     sink = scratch + at.spare - offset
                     list_window(loop, target, out + first_out, first_tile + tile, sink, window)

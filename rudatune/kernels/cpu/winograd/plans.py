@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from typing import Any, NamedTuple
@@ -29,6 +30,7 @@ from rudatune.kernels.cpu.winograd.matrices import (
     transposed,
 )
 from rudatune.kernels.cpu.winograd.transforms import Transform
+from rudatune.kernels.cpu.winograd.volumes import plan_volume
 from rudatune.kernels.tasks import ITEMSIZE, ConvTask, Layout
 
 WORKSPACE_BYTES = 40 << 20  # over the threads
@@ -54,14 +56,21 @@ class _BlockSizes(NamedTuple):
 
 def plan_winograd(task: ConvTask, host: Host, *, tile: int) -> Kernel:
     """`tile` is the results along each axis, for each phase of a strided dgrad."""
-    planner = _Planner(task, host, tile)
+    plan = functools.partial(_plan_planes, tile)
+    return (
+        plan_volume(plan, task, host) if len(task.problem.kernel) == 3 else plan(task, host, False)
+    )
+
+
+def _plan_planes(tile: int, task: ConvTask, host: Host, accumulates: bool) -> Kernel:
+    planner = _Planner(task, host, tile, accumulates)
     return planner.wgrad() if task.conv_pass == "wgrad" else planner.convolution()
 
 
 def _matrices(task: ConvTask, tile: int) -> tuple[AxisMatrices, AxisMatrices]:
     problem = task.problem
-    if len(problem.kernel) > 2 or max(problem.dilation) > 1:
-        raise Unsupported("it takes one or two axes, with no dilation")
+    if max(problem.dilation) > 1:
+        raise Unsupported("it takes no dilation")
     if all(kernel <= stride for kernel, stride in zip(problem.kernel, problem.stride, strict=True)):
         raise Unsupported("the windows do not overlap, so no multiplication can be saved")
     if any(
@@ -82,7 +91,7 @@ def _matrices(task: ConvTask, tile: int) -> tuple[AxisMatrices, AxisMatrices]:
 class _Planner:
     """The sizes that the plans of all three passes start from."""
 
-    def __init__(self, task: ConvTask, host: Host, tile: int) -> None:
+    def __init__(self, task: ConvTask, host: Host, tile: int, accumulates: bool) -> None:
         self.task, self.host, self.itemsize = task, host, ITEMSIZE[task.dtype]
         self.down, self.across = _matrices(task, tile)
         self.tile: ProductTile = product_tile(
@@ -94,6 +103,9 @@ class _Planner:
         self.columns = self.tiled.shape[-1] // self.groups
         if min(self.depth, self.columns) < self.tile.lanes:
             raise Unsupported(f"it needs at least {self.tile.lanes} channels in a group")
+        self.accumulates = accumulates
+        if accumulates and self.columns % self.tile.lanes:  # a ragged vector is stored twice
+            raise Unsupported(f"with three axes, channels must be multiples of {self.tile.lanes}")
         height, width = (1, *self.tiled.shape[1:-1])[-2:]
         self.grid = (
             ceil_div(height, len(self.down.result)),
@@ -232,6 +244,7 @@ class _Planner:
             filter_values=self.filter_values,
             taps=self.taps,
             is_forward=int(self.task.conv_pass == "forward"),
+            accumulates=int(self.accumulates),
             keeps_filters=int(blocks.keeps_filters),
             tile_block=blocks.tiles,
             depth_block=blocks.depth,
