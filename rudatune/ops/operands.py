@@ -76,7 +76,7 @@ def _any_operand(array: Any, name: str) -> tuple[Any, PlainTraits]:
             f"{name} must be an array from NumPy, Numba, CuPy or PyTorch, "
             f"not {type(array).__name__}"
         )
-    if isinstance(array, np.ma.MaskedArray):
+    if "numpy.ma" in sys.modules and isinstance(array, np.ma.MaskedArray):  # slow to import
         raise TypeError(f"{name} is a masked array: fill its masked values first")
     geometry = tuple(array.shape), adapter.strides(array), False, adapter.address(array) & 15
     dtype = array.dtype if adapter.library == "torch" else adapter.dtype_name(array)
