@@ -1,12 +1,13 @@
 """A public docstring is enough in an editor, and its example runs."""
 
 import doctest
-import importlib
+import importlib.util
 import inspect
 
 import pytest
 
 MODULES = ["rudatune", "rudatune.ops", "rudatune.testing"]
+MODULES += ["rudatune.torch"] if importlib.util.find_spec("torch") else []
 
 
 def public_objects():

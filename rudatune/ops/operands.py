@@ -160,6 +160,8 @@ def allocator(first: Traits, layout: Layout, size: int) -> Callable[[Any, int], 
         return imported("rudatune.ops.tensors").allocator(layout, first.dtype, adapter)  # type: ignore[no-any-return]
     if adapter is NUMPY and size >= ALIGNED_FROM_BYTES:
         return lambda like, stream: aligned_empty(shape, like.dtype)
+    if adapter is NUMPY:
+        return lambda like, stream: np.empty(shape, like.dtype)
     return lambda like, stream: adapter.empty(like, shape, stream)
 
 

@@ -54,7 +54,11 @@ def conv1d(
     Args:
         input: `[N, C_in, L]`, or `[C_in, L]`.
         weight: `[C_out, C_in / groups, K]`.
-        bias, stride, padding, dilation, groups: As for `conv2d`.
+        bias: `[C_out]`.
+        stride: A number, or one for each spatial axis.
+        padding: Likewise, or `"same"` or `"valid"`.
+        dilation: Likewise.
+        groups: How many independent groups the channels form.
 
     Returns:
         `[N, C_out, L_out]`, contiguous.
@@ -113,7 +117,11 @@ def conv3d(
     Args:
         input: `[N, C_in, D, H, W]`, or `[C_in, D, H, W]`.
         weight: `[C_out, C_in / groups, KD, KH, KW]`.
-        bias, stride, padding, dilation, groups: As for `conv2d`.
+        bias: `[C_out]`.
+        stride: A number, or one for each spatial axis.
+        padding: Likewise, or `"same"` or `"valid"`.
+        dilation: Likewise.
+        groups: How many independent groups the channels form.
 
     Returns:
         `[N, C_out, D_out, H_out, W_out]`, in `channels_last_3d` if `input` or `weight` is.

@@ -21,6 +21,9 @@ from rudatune.ops.convolution import check_conv
 
 Sizes = Sequence[int]
 
+# By the number of axes: to channels last, and back. `permute` costs less than `movedim`.
+_PERMUTATIONS = {n: ((0, *range(2, n), 1), (0, n - 1, *range(1, n - 1))) for n in (3, 4, 5)}
+
 
 class Geometry(NamedTuple):
     """The arguments that all three operators end with."""
@@ -46,21 +49,22 @@ def run_pass(
     conv_pass: ConvPass, a: Tensor, b: Tensor, bias: Tensor | None, shape: Sizes, geometry: Geometry
 ) -> Tensor:
     """What the operators do with real tensors. `geometry` holds tuples."""
+    to_last, to_first = _PERMUTATIONS[a.dim()]
     if geometry.channels_last:
-        a, b = a.movedim(1, -1), b.movedim(1, -1)
+        a, b = a.permute(to_last), b.permute(to_last)
         a, b = (
             a if a.stride(-1) == 1 else a.contiguous(),
             b if b.stride(-1) == 1 else b.contiguous(),
         )
     else:
-        a, b = a.contiguous().movedim(1, -1), b.contiguous().movedim(1, -1)
+        a, b = a.contiguous().permute(to_last), b.contiguous().permute(to_last)
     shape = (shape[0], *shape[2:], shape[1]) if shape else ()
     tf32 = a.is_cuda and torch.backends.cudnn.conv.fp32_precision == "tf32"
     checked, operands = check_conv(
         conv_pass, a, b, shape, _options(geometry), bias, None, tf32, not geometry.channels_last
     )
     # Detached, since autograd restricts what may be done in place to a view.
-    return checked.run(operands, None, None, None).movedim(-1, 1).detach()
+    return checked.run(operands, None, None, None).permute(to_first).detach()
 
 
 @functools.lru_cache(maxsize=256)
