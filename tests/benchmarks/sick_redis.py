@@ -11,6 +11,7 @@ redis-server, and exits with 1 if anything is lost.
 import argparse
 import contextlib
 import json
+import os
 import random
 import subprocess
 import sys
@@ -40,6 +41,8 @@ SET = TunableSet(int).with_(candidate("a")).with_(candidate("b")).with_(candidat
 def rank(url, folder):
     """For each line of its input: tune these keys, pin that one, and print what was decided."""
     tuner = LocalTuner("sick", store=url, cache_dir=folder)
+    tuner.lookup(DEVICE, SET, (0,))
+    print("ready", flush=True)
     for line in sys.stdin:
         keys, pin = json.loads(line)
         winners = []
@@ -47,7 +50,6 @@ def rank(url, folder):
             winners.append((key, tuner.tune(DEVICE, SET, (key,)).winner))
             if key == pin:
                 tuner.pin(DEVICE, SET, (pin,), "abc"[pin % 3])
-            print(flush=True)
         print(json.dumps([winners, tuner.stats.tunings]), flush=True)
 
 
@@ -58,12 +60,13 @@ def look(url, folder):
 
 
 def run_phases(server, folder, generator):
-    """Each ailment begins while a fifth of the keys are being tuned, and the last fifth is calm."""
+    """Each ailment begins amid the first tunings of a fifth of the keys. The last has none."""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     command = [sys.executable, __file__, "--rank", server.url]
     ranks = [subprocess.Popen([*command, f"{folder}/{n}"], **pipes) for n in range(PROCESSES)]
     decided, pins, tunings = {}, set(), {}
     try:
+        assert all(process.stdout.readline() == "ready\n" for process in ranks)
         for phase, ailment in enumerate([*AILMENTS, None]):
             keys = range(phase * KEYS // 5, (phase + 1) * KEYS // 5)
             for number, process in enumerate(ranks):
@@ -71,11 +74,11 @@ def run_phases(server, folder, generator):
                 pins.add(pin)
                 order = generator.sample(keys, len(keys))
                 print(json.dumps([order, pin]), file=process.stdin, flush=True)
-            ranks[0].stdout.readline()
+            time.sleep(generator.uniform(0, 0.15))
             with getattr(server, ailment)() if ailment else contextlib.nullcontext():
                 time.sleep(generator.uniform(3, 5) if ailment else 0)
             for process in ranks:
-                winners, tunings[process] = json.loads(next(filter(str.strip, process.stdout)))
+                winners, tunings[process] = json.loads(process.stdout.readline())
                 for key, winner in winners:
                     decided.setdefault(key, set()).add(winner)
         for process in ranks:
@@ -94,6 +97,8 @@ def main():
     args = parser.parse_args()
     if args.rank:
         return rank(*args.rank)
+    for name in [name for name in os.environ if name.startswith("RUDATUNE_")]:
+        del os.environ[name]  # they would beat the tuners' own folders and store
     sys.path.insert(0, str(Path(__file__).parents[2]))
     from tests.store.redis_process import Server
 

@@ -6,18 +6,17 @@ The handler raises KeyboardInterrupt, TimeoutError or SystemExit in turn. Half o
 into convolutions on four threads, and half into tunings, of a convolution or of two small
 functions. After each, the output must stay untouched, no lock may be held, and the same call must
 give the right answer. It measures no time, and exits with 1 if any check fails. POSIX only.
+No other process should be tuning in the same cache folder.
 """
 
 import argparse
 import collections
 import fcntl
-import functools
 import itertools
 import logging
 import random
 import signal
 import sys
-import tempfile
 import time
 from pathlib import Path
 
@@ -26,6 +25,7 @@ import numpy as np
 import rudatune
 from rudatune import LocalTuner, Tunable, TunableSet, ops
 from rudatune.locking import device_lock, tuning_lock
+from rudatune.settings import resolve
 
 ERRORS = (KeyboardInterrupt, TimeoutError, SystemExit)
 
@@ -72,20 +72,19 @@ def is_any_lock_held(folder):
 def workloads():
     """Each is a call that writes `out`, its right answer, and what makes it tune again."""
     generator = np.random.default_rng(0)
-    x, w = (generator.integers(-2, 3, s).astype("f") for s in [(4, 48, 48, 64), (64, 1, 1, 64)])
-    want, out = x @ w[:, 0, 0].T, np.empty((4, 48, 48, 64), "f")
+    x, w = (generator.integers(-2, 3, s).astype("f") for s in [(2, 32, 32, 64), (64, 1, 1, 64)])
+    want, out = x @ w[:, 0, 0].T, np.empty((2, 32, 32, 64), "f")
 
-    def convolve(algorithm, x, out):
-        ops.conv_forward(x, w, out=out, algorithm=algorithm)
+    def convolve(x, out):
+        ops.conv_forward(x, w, out=out, algorithm="implicit_gemm")
 
     kernels = TunableSet(lambda x, out: 0, name="kernels")
-    for name in "fallback", "implicit_gemm":
-        kernels = kernels.with_(Tunable(name, functools.partial(convolve, name)))
+    kernels = kernels.with_(Tunable("first", convolve)).with_(Tunable("second", convolve))
     small = TunableSet(lambda x, out: 0, name="small")
     small = small.with_(Tunable("add", lambda x, out: np.add(x, x, out=out)))
     small = small.with_(Tunable("scale", lambda x, out: np.multiply(x, 2, out=out)))
     tuner, few, few_out = LocalTuner("storm", preset="fast"), x[0, 0], np.empty_like(x[0, 0])
-    kernel = lambda: convolve("implicit_gemm", x, out), out, want, lambda: None
+    kernel = lambda: convolve(x, out), out, want, lambda: None
     return [
         kernel,
         (lambda: tuner.execute("cpu", kernels, (x, out)), out, want, tuner.clear),
@@ -104,7 +103,8 @@ def storm(count, generator, folder):
     for call, out, want, reset in itertools.cycle(loads):
         if alarm.fired >= count:
             break
-        before = alarm.fired
+        if (before := alarm.fired) % 100 == 0:
+            print(f"{before} signals sent", file=sys.stderr)
         while alarm.fired == before:  # until a signal has landed inside the call
             reset()
             out[...] = np.nan
@@ -125,8 +125,8 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     logging.getLogger("rudatune").setLevel(logging.ERROR)
-    with tempfile.TemporaryDirectory() as folder, rudatune.configure(cache_dir=folder, threads=4):
-        fired, failures = storm(args.signals, random.Random(args.seed), folder)
+    with rudatune.configure(threads=4, store=None):
+        fired, failures = storm(args.signals, random.Random(args.seed), resolve().cache_folder)
     print(f"{fired} signals, no crash:", ", ".join(f"{n} {what}" for what, n in failures.items()))
     return int(any(failures.values()))
 

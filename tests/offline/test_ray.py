@@ -109,10 +109,10 @@ def test_through_ray_client_a_node_that_joins_later_gets_work(variables):
         running_nodes(1, variables) as (cluster, address),
         client_server(address, variables) as url,
     ):
-        tuning = start(*command, url, **variables)
+        tuning = start(*command, url, **variables, RUDATUNE_CACHE_DIR="")
         try:
             wait_until(lambda: tunings() or tuning.poll() is not None)
-            print("one more", file=cluster.stdin, flush=True)
+            print(Path("late").absolute(), file=cluster.stdin, flush=True)
             wait_until(lambda: tuned_keys() == [1, 2, 3] or tuning.poll() is not None)
         finally:
             Path("hold_1").unlink()
