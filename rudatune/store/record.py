@@ -99,6 +99,11 @@ class Record:
         return self.ranking[0] if self.ranking else None
 
     @property
+    def broken_names(self) -> set[str]:
+        """The candidates that were wrong or failed, and so are predicted for no other key."""
+        return {trial.name for trial in self.trials if trial.status in ("failed", "wrong")}
+
+    @property
     def unsafe_names(self) -> set[str]:
         """The candidates that must never run in a caller's process."""
         unsafe = (Cause.CONTEXT_LOST, Cause.ISOLATED_RUN)

@@ -9,8 +9,7 @@ import attrs
 from rudatune.store.record import Address
 
 MAX_KEYS = 4096  # without a finished result, whose calls are counted
-HORIZON = 8.0  # a key is expected to be called this many times as often as it has been
-LEAST_RUNS = 4.0  # that a tuning takes, as a multiple of one call
+HORIZON = 4.0  # a key is expected to be called this many times as often as it has been
 FIXED_COST = 50  # of a tuning's locks, copies, checks and record, as a multiple of a review
 SMALL_SHARE = 0.1  # of the credit: a tuning this cheap need not wait for a better one
 
@@ -20,14 +19,22 @@ class KeyUse:
     """The calls of one key that has no finished result, and the estimates for tuning it."""
 
     calls: int = 0
-    seconds: float = 0.0  # of a typical call; 0 until the present guess has been timed
-    guess: str = ""  # the candidate that comes first
-    answered_by: str = ""  # and the one that ran, if that one refused
-    gain: float = 1.0  # the share of `seconds` that a tuning is expected to save
-    runs: float = LEAST_RUNS  # the time of its trials, as a multiple of `seconds`
+    times: dict[str, float] = attrs.field(factory=dict)  # a typical call of each guess so far
+    refused: set[str] = attrs.field(factory=set)
+    prepared: dict[str, float] = attrs.field(factory=dict)  # with the time that each took
+    answering: str = ""
+    seconds: float = 0.0  # of a typical call of the one `answering`; 0 until it has been timed
+    # The estimates start hopeful, so that a review is asked for, which then corrects them.
+    gain: float = 1.0  # the share of `seconds` that a tuning would save
+    runs: float = 4.0  # the time of its trials, as a multiple of `seconds`
+    least_runs: float = 1.0  # and of the smallest part of it that is any use
     compile_seconds: float = 0.0  # of the next compile that it needs
     least_calls: int = 2  # before it is tuned, or tuned further; the first call is a warm-up
-    prepared: dict[str, float] = attrs.field(factory=dict)  # with the time that each took
+
+    def switch_to(self, name: str) -> None:
+        if name != self.answering:
+            self.answering, self.seconds = name, self.times.get(name, 0.0)
+            self.gain, self.runs, self.least_runs = 1.0, 4.0, 1.0
 
     def note_time(self, seconds: float) -> None:
         """A much shorter call replaces the estimate, which then held a compile or a pause."""
@@ -35,11 +42,12 @@ class KeyUse:
             self.seconds = seconds
         else:
             self.seconds += (min(seconds, 4 * self.seconds) - self.seconds) / 8
+        self.times[self.answering] = self.seconds
 
     @property
     def compiled(self) -> set[str]:
         """The candidates that are ready to run for this key."""
-        return {*self.prepared, *[self.answered_by] * bool(self.seconds)}
+        return {*self.prepared, *self.times}
 
     @property
     def expected_saving(self) -> float:
@@ -73,23 +81,26 @@ class Account:
         if self._uses.pop(address, None) is self._best_waiting:
             self._best_waiting = None
 
-    def cost(self, use: KeyUse) -> float:
-        return use.runs * use.seconds + use.compile_seconds + FIXED_COST * self.review_seconds
-
     def should_tune(self, use: KeyUse) -> bool:
-        """Whether the key's calls have earned a tuning, and the credit is there for it.
+        """Whether the key's calls have earned a tuning, and the credit is there to begin it.
 
-        Credit is held back for the waiting key that promises the most for each second spent.
+        Credit is held back for the waiting key with the largest expected saving.
         """
-        cost, saving = self.cost(use), use.expected_saving
-        if saving <= cost or use.calls < use.least_calls:
+        if not self._has_earned(use):
             return False
-        best = self._best_waiting
-        if best is None or self._payoff(best) <= saving / max(cost, 1e-12):
+        best, credit = self._best_waiting, self.credit
+        if (
+            best is None
+            or best.expected_saving <= use.expected_saving
+            or not self._has_earned(best)
+        ):
             self._best_waiting = use
-            return cost <= self.credit
-        return cost <= max(self.credit - self.cost(best), SMALL_SHARE * self.credit)
+        else:
+            credit = max(credit - self._cost(best, best.least_runs), SMALL_SHARE * credit)
+        return self._cost(use, use.least_runs) <= credit
 
-    def _payoff(self, use: KeyUse) -> float:
-        is_waiting = use.calls >= use.least_calls
-        return use.expected_saving / max(self.cost(use), 1e-12) if is_waiting else -math.inf
+    def _cost(self, use: KeyUse, runs: float) -> float:
+        return runs * use.seconds + use.compile_seconds + FIXED_COST * self.review_seconds
+
+    def _has_earned(self, use: KeyUse) -> bool:
+        return use.calls >= use.least_calls and use.expected_saving > self._cost(use, use.runs)

@@ -11,47 +11,25 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import attrs
-
 from rudatune.errors import TuningError, Unsupported
 from rudatune.results.cache import Entry
 from rudatune.results.history import History
-from rudatune.results.prediction.model import NEIGHBOURS, Forecast
+from rudatune.results.prediction.model import Forecast
 from rudatune.results.prediction.predictor import RECORDS_PER_READ, Predictor, Predictors
 from rudatune.results.request import Request
 from rudatune.tunable import AnyTunable
-from rudatune.tuner.account import LEAST_RUNS, Account, KeyUse
+from rudatune.tuner.account import Account, KeyUse
+from rudatune.tuner.allowance import Allowance
 from rudatune.tuning.select.selection import Selection
-from rudatune.tuning.select.shortlist import Guess, guess, narrow, without_compiles
+from rudatune.tuning.select.shortlist import Guess, guess, without_compiles
 
-SHORTLIST = 3
 PRIOR_GAIN = 0.3  # the share of a guess's time that tuning saves, until keys have shown better
-UNKNOWN_SLOWDOWN = 2.0  # of a candidate that no neighbour timed, against the guess
+MOST_EVIDENCE = 100  # keys; so a key that is called often enough is tuned in the end
+FAR_EVIDENCE = 16  # for a key that lies far from them all
 UNKNOWN_COMPILE_SECONDS = 0.2
-RUNS_PER_CANDIDATE = 3
-FIRST_CANDIDATES = 8  # that must be paid for ahead; a larger tuning may stop and go on later
+CLEARLY_SLOWER = 2.0  # the calls of one key differ too, so a smaller ratio shows nothing
 REVIEW_GROWTH = 1.2  # of the number of results, from one guess for a key to the next
 REVIEW_SHARE = 0.02  # of a key's time, that guessing anew may take
-
-
-@attrs.define(eq=False)
-class Allowance:
-    """What `adaptive` grants one tuning: `request` has its budget and its shortlist."""
-
-    request: Request
-    predictor: Predictor
-    use: KeyUse
-    credit: float
-
-    def narrow(self, selection: Selection) -> None:
-        narrow(selection, self.request, self.predictor, omit_hopeless=True)
-        forecast, reference = self.predictor.forecast(self.request), self.request.spec.reference
-        if forecast and reference.name in forecast.hopeless:  # it runs only for the check
-            selection.hopeless_seconds[reference.name] = 2 * self.use.seconds
-        timed = forecast.slowdowns if forecast else {}
-        untimed = [each.name for each in selection.listed if each.name not in timed]
-        first_runs = {n: self.predictor.first_run_seconds(n, self.use.seconds) for n in untimed}
-        selection.postpone([n for n, run in first_runs.items() if 2 * (run or 0) > self.credit])
 
 
 class TimedRoute:
@@ -70,6 +48,7 @@ class TimedRoute:
         self._predictor, self._changes, self._bans = predictor, predictor.changes, predictor.bans
         self._overhead, self._timer = request.settings.overhead, request.device._backend.timer()
         self._seconds_to_review = review_seconds / REVIEW_SHARE
+        self._is_new_guess = bool(self._use.times) and not self._use.seconds
         self._find = functools.cache(request.spec.find)
 
     def needs_review(self) -> bool:
@@ -81,6 +60,8 @@ class TimedRoute:
             return True
         if predictor.changes > REVIEW_GROWTH * self._changes and self._seconds_to_review <= 0:
             return True
+        if self._is_new_guess and self._use.seconds:  # the new guess has now been timed
+            return self._seconds_to_review <= 0 or self._account.should_tune(self._use)
         return self._account.should_tune(self._use)
 
     def route(self, stream: object) -> tuple[Callable[..., Any], tuple[str, ...]]:
@@ -95,10 +76,10 @@ class TimedRoute:
                 result, seconds = self._timer.run(tunable.fn, inputs, stream)
             except Unsupported as refusal:
                 reasons[name] = str(refusal)
+                use.refused.add(name)
                 continue
             use.calls += 1
-            if name != use.answered_by:
-                use.answered_by, use.gain = name, 1.0  # so that the gain is estimated anew
+            use.switch_to(name)
             if seconds is not None:
                 use.note_time(seconds)
                 self._account.credit += self._overhead * seconds
@@ -128,36 +109,19 @@ class Review:
         request, account, use = self._request, self._account, self._use
         if not account.should_tune(use):
             return None
+        if self._predictor.is_ready and not request.is_capturing():
+            allowance = Allowance(request, self._predictor, use, account)
+            history = History(request, self._entry.record if self._entry else None)
+            planned = allowance.narrow(Selection(allowance.request, history), history)
+            if self._compile(planned):
+                return allowance
         use.least_calls = use.calls + 1 + use.calls // 16
-        if not self._predictor.is_ready or request.is_capturing():
-            return None
-        own = request.settings
-        settings = attrs.evolve(
-            own,
-            shortlist=own.shortlist or SHORTLIST,
-            preset="fast" if own.preset == "default" else own.preset,
-            workers=1,  # so that the budget is checked after each compile
-        )
-        allowance = Allowance(
-            attrs.evolve(request, settings=settings), self._predictor, use, account.credit
-        )
-        history = History(request, self._entry.record if self._entry else None)
-        selection = Selection(allowance.request, history)
-        allowance.narrow(selection)
-        planned = [request.spec.reference, *history.passed[:1], *selection.listed]
-        planned = list({each.name: each for each in planned}.values())[:FIRST_CANDIDATES]
-        use.runs, use.least_calls = self._runs(planned), use.calls
-        if not self._compile(planned):
-            use.least_calls = use.calls + 1
-            return None
-        budget = account.credit if own.budget is None else min(account.credit, own.budget)
-        allowance.request = attrs.evolve(request, settings=attrs.evolve(settings, budget=budget))
-        return allowance
+        return None
 
     @contextlib.contextmanager
     def tuning(self, allowance: Allowance) -> Iterator[None]:
         """The budget is taken from the credit meanwhile, so that no other thread spends it too."""
-        account, budget = self._account, allowance.request.settings.budget or 0.0
+        account, budget = self._account, allowance.fix_budget()
         self._use.least_calls = self._use.calls * 3 // 2 + 1  # in case it does not finish
         account.credit -= budget
         try:
@@ -169,7 +133,7 @@ class Review:
     def note_result(self, entry: Entry) -> None:
         self._entry, self._started = entry, self._clock()
         self._predictors.get(self._request, limit=0)
-        self._use.runs, self._guess = LEAST_RUNS, self._choose()
+        self._guess = self._choose()
 
     def timed_route(self) -> TimedRoute:
         credit = self._account.credit
@@ -192,28 +156,11 @@ class Review:
         else:
             guessed = guess(request, self._predictor, entry.record if entry else None)
             guessed = without_compiles(request, guessed, self._predictor, use.compiled)
-        if guessed.names[0] != use.guess:
-            use.guess = use.answered_by = guessed.names[0]
-            use.seconds, use.runs, use.compile_seconds = 0.0, LEAST_RUNS, 0.0
-        use.gain = _gain(guessed.forecast, use.answered_by) if use.calls else 1.0
+            guessed = _by_own_times(guessed, use)
+        use.switch_to(next((name for name in guessed.names if name not in use.refused), ""))
+        if use.calls:
+            use.gain = _gain(guessed.forecast, use.answering)
         return guessed
-
-    def _runs(self, planned: list[AnyTunable]) -> float:
-        """The time of these candidates' trials, as a multiple of one call of the guess."""
-        forecast, answering = self._guess.forecast, self._use.answered_by
-        slowdowns = forecast.slowdowns if forecast else {}
-        own = slowdowns.get(answering, 1.0)
-        runs, seconds = 0.0, self._use.seconds
-        for name in (tunable.name for tunable in planned):
-            count, ratio = RUNS_PER_CANDIDATE, UNKNOWN_SLOWDOWN
-            if name == answering:
-                ratio = 1
-            elif forecast and name in slowdowns:
-                count, ratio = 1 if name in forecast.hopeless else count, slowdowns[name] / own
-            elif first_run := self._predictor.first_run_seconds(name, seconds):
-                count, ratio = 2, first_run / seconds
-            runs += count * ratio
-        return max(runs, LEAST_RUNS)
 
     def _compile(self, planned: list[AnyTunable]) -> bool:
         """Prepare them while the key can pay. Returns whether it can pay for the trials too."""
@@ -241,9 +188,20 @@ class Review:
         return account.should_tune(use)
 
 
+def _by_own_times(guessed: Guess, use: KeyUse) -> Guess:
+    """Go back to an earlier guess that was clearly faster on this key's own calls."""
+    timed = [name for name in guessed.names if name in use.times]
+    first = next((name for name in guessed.names if name not in use.refused), None)
+    if first in timed:
+        fastest = min(timed, key=use.times.__getitem__)
+        if use.times[first] > CLEARLY_SLOWER * use.times[fastest]:
+            return guessed._replace(names=tuple(dict.fromkeys([fastest, *guessed.names])))
+    return guessed
+
+
 def _gain(forecast: Forecast | None, name: str) -> float:
-    """The neighbours' gain over this candidate. The prior counts as one fully raced key."""
+    """The neighbours' gain over this candidate. The prior counts as one more key."""
     if forecast is None or (gain := forecast.gain(name)) is None:
         return PRIOR_GAIN
-    keys = min(forecast.complete_keys, NEIGHBOURS)
+    keys = min(forecast.tuned_keys, MOST_EVIDENCE if forecast.is_near else FAR_EVIDENCE)
     return (keys * gain + PRIOR_GAIN) / (keys + 1)

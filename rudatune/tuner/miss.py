@@ -19,7 +19,8 @@ from rudatune.results.prediction.predictor import Predictors
 from rudatune.results.request import Request
 from rudatune.store.record import Address, Record
 from rudatune.tuner.account import Account
-from rudatune.tuner.adaptive import Allowance, Review, TimedRoute
+from rudatune.tuner.adaptive import Review, TimedRoute
+from rudatune.tuner.allowance import Allowance
 from rudatune.tuner.key_watch import KeyWatch
 from rudatune.tuner.modes import MODES, Action, Mode
 from rudatune.tuning.budget import Budget
@@ -218,7 +219,7 @@ class MissPath:
             source = "stored" if earlier.record.pinned else earlier.source
             return self._save(request, record, source, tuned_sets)
         if allowance:
-            allowance.narrow(selection)
+            allowance.narrow(selection, history)
         elif settings.shortlist is not None or selection.is_searched:
             narrow(selection, request, self.predictors.get(request))
         backend = request.device._backend
@@ -226,7 +227,7 @@ class MissPath:
             leaving_no_trace(),
             backend.stopwatch(request.stream, request.inputs, settings.cold_cache) as stopwatch,
         ):
-            budget = Budget(stopwatch.now, settings.budget)
+            budget = Budget(stopwatch.now, settings.budget, is_strict=allowance is not None)
             try:
                 inputs = trial_inputs(request, lock)
                 trials = Trials(request, inputs, budget, stopwatch, lock, self._warn)

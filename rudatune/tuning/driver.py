@@ -148,8 +148,8 @@ class Tuning:
         if name not in trials.tried and not self._is_out_of_budget():
             trials.check(tunable)
         if name in trials.passed and name not in self._entered:
-            is_hopeless = trials.passed[name] > self._selection.hopeless_seconds.get(name, math.inf)
-            seconds = self._rounds.first(name, trials.passed.get if is_hopeless else self._sample)
+            counts = trials.passed[name] > self._selection.first_run_counts_from.get(name, math.inf)
+            seconds = self._rounds.first(name, trials.passed.get if counts else self._sample)
             if name in trials.rejected:
                 return False
             if seconds is None:  # the budget is spent, and the first run is an upper bound
@@ -183,7 +183,8 @@ class Tuning:
         trials, history = self._trials, self._history
         if self._budget.seconds is None or len(trials.tried) < 2 or not trials.passed:
             return False
-        has_news = not {*self._entered, *trials.rejected} <= history.trials.keys()
+        done = trials.tried.keys() if self._budget.is_strict else {*self._entered, *trials.rejected}
+        has_news = not done <= history.trials.keys()
         if history.passed and self._selection and not has_news:
             return False  # carrying on must get somewhere, however small the budget
         self._is_cut_short |= self._budget.is_spent

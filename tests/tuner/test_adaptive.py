@@ -36,7 +36,8 @@ def test_a_first_call_runs_one_guess_and_a_key_that_is_called_often_gets_tuned()
     assert lab.runs(tunables, 4096) == ["reference"]
     assert lab.lookup(tunables, 4096) is None
     call(lab, tunables, [4096] * 300)
-    assert (lab.lookup(tunables, 4096).winner, lab.tuner.stats.tunings) == ("large", 1)
+    decision = lab.lookup(tunables, 4096)
+    assert (decision.winner, decision.source, decision.finished) == ("large", "tuned", True)
     assert lab.runs(tunables, 5000) == ["large"]
     assert lab.lookup(tunables, 5000).source == "predicted"
 
@@ -99,7 +100,8 @@ def test_a_candidate_that_is_predicted_hopeless_is_not_run():
     lab.tune_all(tunables := lab.crossing(lab.sized("hopeless", lambda size: 200)))
     lab.calls.clear()
     call(lab, tunables, [724, 30_000] * 1000)
-    assert lab.tuner.stats.tunings == len(SIZES) + 2
+    assert lab.lookup(tunables, 724).finished
+    assert lab.lookup(tunables, 30_000).finished
     assert "hopeless" not in lab.calls
 
 

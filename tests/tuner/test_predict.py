@@ -5,6 +5,7 @@ import os
 import pytest
 
 from rudatune import NotTuned, TunableSet, Unsupported, configure
+from rudatune.cli.program import main
 from rudatune.store.files import FileStore
 from rudatune.testing import FakeDevice
 from tests.scripted import fail, stored_files
@@ -145,3 +146,15 @@ def test_a_strict_miss_says_what_is_near():
     ]:
         with pytest.raises(NotTuned, match=words):
             lab.execute(lab.crossing(), size)
+
+
+def test_show_and_the_report_say_how_well_the_keys_predict_one_another(capsys, tmp_path):
+    lab = SizedLab()
+    lab.tune_all(lab.crossing(), [100, 150, 200, 300, 3000, 4000, 5000, 2**30])
+    words = (
+        "7 of 7 keys are within 10% of their best, and the mean is 1.00x (the reference 2.00x). "
+        "1 more would run untuned."
+    )
+    assert main(["show"]) == main(["report", str(tmp_path / "report.html")]) == 0
+    assert words in " ".join(capsys.readouterr().out.split())
+    assert words in (tmp_path / "report.html").read_text()

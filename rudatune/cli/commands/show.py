@@ -17,6 +17,7 @@ from rudatune.cli.key_columns import in_key_order, key_columns
 from rudatune.cli.terminal import complain, counted, print_json, print_table, say
 from rudatune.decision import explain, format_seconds
 from rudatune.results import query
+from rudatune.results.prediction.accuracy import accuracy_of
 from rudatune.store.record import Record, to_json
 
 
@@ -69,6 +70,8 @@ def _list(records: list[Record]) -> None:
         say(query.title_of(group))
         header = ("id", *headings, "winner", "time", "gain", "")
         print_table(header, rows, "<" * len(headings) + "<<>><")
+        if accuracy := accuracy_of(members):
+            say(str(accuracy))
         say()
     say(f"{counted(len(records), 'decision')}. `rudatune show ID` explains one.")
 

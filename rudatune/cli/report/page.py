@@ -10,6 +10,7 @@ from rudatune.cli.key_columns import in_key_order, key_columns
 from rudatune.cli.report.markup import Content, Markup, tag
 from rudatune.cli.terminal import counted
 from rudatune.decision import explain, format_seconds
+from rudatune.results.prediction.accuracy import accuracy_of
 from rudatune.results.query import by_group, gain_of, id_of, seconds_of, state_of, title_of
 from rudatune.results.standings import Standing, standings
 from rudatune.store.record import Address, Record
@@ -58,6 +59,8 @@ def _section(group: Address, records: list[Record]) -> Iterator[Content]:
     if gains := list(filter(None, map(gain_of, records))):
         mean = tag("strong", f"{statistics.geometric_mean(gains):.1f} times as fast")
         yield tag("p", "The winners are ", mean, " as the reference (geometric mean).")
+    if accuracy := accuracy_of(records):
+        yield tag("p", str(accuracy))
     yield _shares(winners, colours)
     headings, keys = key_columns(records)
     yield tag("h3", "Which candidate wins where")

@@ -114,9 +114,9 @@ class Forecast:
         return bool(nearest > 1.01 * self._table.novel_distance)
 
     @property
-    def complete_keys(self) -> int:
-        """On how many keys every candidate was raced."""
-        return int(np.count_nonzero(self._table.is_complete))
+    def tuned_keys(self) -> int:
+        """How many keys there are to go by: 0 until one of them has raced every candidate."""
+        return len(self._table.rows) if self._table.is_complete.any() else 0
 
     def nearest(self, count: int) -> list[str]:
         """The labels of the nearest keys."""

@@ -53,7 +53,7 @@ class Predictor:
         """A record that is new in this process. The next `read` takes it in."""
         self._new.append(record)
         self.changes += 1
-        self.bans += any(trial.status in ("failed", "wrong") for trial in record.trials)
+        self.bans += bool(record.broken_names)
 
     def read(self, request: Request, limit: int | None) -> None:
         """Read up to `limit` more of the store's records, and after those the new ones."""
@@ -81,7 +81,7 @@ class Predictor:
             return
         seconds: dict[str, float] = {}
         first_runs: dict[str, float] = {}  # of those whose tuning ended before their first sample
-        refused = []
+        refused, broken = [], record.broken_names
         # To have passed against a stand-in for the reference, or under another check, is no proof.
         has_stand_in = record.doubt is not None and record.reference != request.spec.reference.name
         is_proof = not has_stand_in and (is_shipped or record.check == request.sources.check)
@@ -90,7 +90,7 @@ class Predictor:
             today = self._digest_of(request, name)
             if today is None or (digest not in (None, today) and not is_shipped):
                 continue
-            if trial.status in ("failed", "wrong"):
+            if name in broken:
                 self.banned.add(name)
             elif trial.status == "unsupported":
                 refused.append(name)

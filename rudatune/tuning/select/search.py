@@ -13,11 +13,12 @@ from rudatune.tuning.select.surrogate import Floats, Surrogate, fit_weights
 
 RANDOM_TRIALS = 10  # random trials before the model is used
 EXPLORATION = 2.4  # standard deviations in the lower confidence bound
-LOCAL_SHARE = 0.35  # of the trials
+LOCAL_SHARE = 0.2  # of the trials
 PATIENCE = 12  # neighbours tried without gain before the local search moves elsewhere
 REACH = 2.5  # the prior covariance of two opposite corners of the space is exp(-REACH)
-RANK_OFFSET = 0.15  # a smaller one stretches the scores of the best further apart
+RANK_OFFSET = 0.6  # a smaller one stretches the scores of the best further apart
 ROUND_SIZE_BONUS = 0.4  # standard deviations for a size that is a power of two, until trials differ
+END_BONUS = 0.3  # and for the least or greatest value of an axis
 SMALLEST_SIZE_AXIS = 32  # an axis whose values stay below this counts things, such as stages
 SAMPLED_POINTS = 3000  # the model covers this many at random, and the neighbours of good ones
 MAX_NEIGHBOURS = 96
@@ -49,9 +50,9 @@ class Search:
         self._tables = [table for table, _ in described]
         shares = np.array([share for _, shares in described for share in shares], np.float32)
         self._prior = self._weights = shares * np.float32(REACH / max(len(self._axes), 1))
-        self._round_sizes = np.zeros(size, np.uint8)  # how many each point has
+        self._bonus = np.zeros(size, np.float32)
         for axis in self._axes:
-            self._round_sizes += _is_round_size(axis.numbers)[axis.levels]
+            self._bonus += _bonus(axis.numbers)[axis.levels]
 
         self._seconds: dict[int, float] = {}
         self._points: list[int] = []  # those that the model covers
@@ -79,7 +80,7 @@ class Search:
         centre = self._centre()
         for point in (centre, min(self._seconds, key=self._seconds.__getitem__)):
             self._cover(model, self._neighbours_of(point))
-        prior_mean = self._round_sizes[self._points] * np.float32(-ROUND_SIZE_BONUS)
+        prior_mean = -self._bonus[self._points]
         prior_mean -= prior_mean[model.taken].mean()
         scores = self._scores([self._points[slot] for slot in model.taken])
         mean = prior_mean + model.mean(scores - prior_mean[model.taken])
@@ -208,11 +209,19 @@ def _describe(numbers: Sequence[float | None]) -> tuple[Floats, list[float]]:
     return np.array(rows, np.float32), [share / sum(shares) for share in shares]
 
 
-def _is_round_size(numbers: Sequence[float | None]) -> NDArray[np.bool_]:
-    """Tiles and blocks that are powers of two tend to fit warps, cache lines and the problem."""
+def _bonus(numbers: Sequence[float | None]) -> Floats:
+    """How much better each value is expected to be, before any trial.
+
+    Tiles and blocks that are powers of two tend to fit warps, cache lines and the problem. The ends
+    of an axis often take another path through the code, such as no tiling at all, which their
+    neighbours give no hint of.
+    """
     sizes = [number if isinstance(number, int) else 0 for number in numbers]
     is_a_size = max(sizes) >= SMALLEST_SIZE_AXIS
-    return np.array([is_a_size and size > 0 and size.bit_count() == 1 for size in sizes])
+    is_round = np.array([is_a_size and size > 0 and size.bit_count() == 1 for size in sizes])
+    ordered = sorted(number for number in numbers if number is not None)
+    is_an_end = np.array([len(ordered) > 2 and n in (ordered[0], ordered[-1]) for n in numbers])
+    return np.asarray(ROUND_SIZE_BONUS * is_round + END_BONUS * is_an_end, np.float32)
 
 
 def _factors_of_two(number: float | None) -> int:

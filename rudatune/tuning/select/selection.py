@@ -59,7 +59,7 @@ class Selection:
         self._search: SpaceSearch | None = None
         self._reserves: Iterator[AnyTunable] = iter(())
         self._last_resort: list[AnyTunable] = []  # tried only if nothing on a shortlist works
-        self.hopeless_seconds: dict[str, float] = {}  # a longer first run needs no sample after it
+        self.first_run_counts_from: dict[str, float] = {}  # a longer one serves as a sample too
         self.is_partial = False  # some were postponed
         self.is_shortlisted = bool(history.record and history.record.shortlisted) and not widen
         if self.is_shortlisted and history.is_finished:  # an edit is no reason to race the rest
@@ -90,12 +90,10 @@ class Selection:
         self.listed = [t for t in self.listed if t.name == reference or t.name not in names]
 
     def postpone(self, names: Collection[str]) -> None:
-        """Leave these to a later tuning, unless there is nothing else to try."""
-        every, reference = self.listed, self._spec.reference.name
+        """Leave these to a later tuning."""
+        count = len(self.listed)
         self.omit(names)
-        if all(each.name == reference for each in self.listed):
-            self.listed = every
-        self.is_partial = len(self.listed) < len(every)
+        self.is_partial = len(self.listed) < count
 
     def put_first(self, names: Iterable[str]) -> None:
         """Try these right after the reference. In a search they take the place of later trials."""

@@ -73,18 +73,24 @@ def without_compiles(
 
 
 def narrow(
-    selection: Selection, request: Request, predictor: Predictor, *, omit_hopeless: bool = False
+    selection: Selection, request: Request, predictor: Predictor, *, guessed: str | None = None
 ) -> None:
-    """Cut the selection down to the setting `shortlist`, or start its search from other winners."""
+    """Cut the selection down to the setting `shortlist`, or start its search from other winners.
+
+    For `adaptive`, the candidate that it has `guessed` comes first, and the hopeless are left out.
+    """
+    first = [] if guessed in (None, request.spec.reference.name) else [str(guessed)]
+    selection.put_first(first)
     if not predictor.is_ready or (forecast := predictor.forecast(request)) is None:
         return
-    unwanted = predictor.banned | (forecast.hopeless if omit_hopeless else set())
-    order = (n for n in forecast.covering_order(request.spec.reference.name) if n not in unwanted)
+    unwanted = {*predictor.banned, *first, *(() if guessed is None else forecast.hopeless)}
+    covering = forecast.covering_order(request.spec.reference.name)
+    order = itertools.chain(first, (name for name in covering if name not in unwanted))
     size = request.settings.shortlist
     if size is not None and not forecast.is_novel:
         selection.keep_only(order, size)
         return
-    if omit_hopeless:
-        selection.omit(forecast.hopeless)
-    if omit_hopeless or selection.is_searched:
+    if guessed is not None:
+        selection.omit(forecast.hopeless - {guessed})
+    if guessed is not None or selection.is_searched:
         selection.put_first(itertools.islice(order, SEARCH_STARTS))

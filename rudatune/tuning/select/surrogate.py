@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.float32]
 
-NOISE = 0.02  # the share of the scores' variance that no configuration explains
+NOISE = 0.005  # the share of the scores' variance that no configuration explains
 FIT_STEPS = 6
 FIT_STEP_SIZE = 0.5
 WEIGHT_SPREAD = 1.0  # how far the logarithm of a weight is expected to stray from its prior

@@ -7,7 +7,7 @@ import pytest
 from cuda.bindings import driver
 from numba import cuda
 
-from rudatune import TuningError
+from rudatune import LocalTuner, TuningError
 from rudatune.devices.cuda_driver import checked, primary_context
 from tests.cuda.devices.kernels import adder, operands, set_of, times_added
 
@@ -87,3 +87,19 @@ def test_another_thread_may_tune_during_a_capture(tuner, stream):
         thread.join()
     checked(driver.cuStreamDestroy(captured))
     assert [trial.status for trial in decisions[0].trials] == ["ok", "ok"]
+
+
+def test_adaptive_times_calls_with_events_and_leaves_a_capture_whole(stream):
+    ran, (x, y) = [], operands(stream=stream)
+    tunables = set_of(slow=recording(ran, "slow", naps=5), quick=recording(ran, "quick"))
+    tuner = LocalTuner("adapting", mode="adaptive", overhead=1e9)
+    tuner.execute("cuda", tunables, (x, y))
+    with capturing(int(stream.handle)) as replay:
+        for _ in range(3):
+            tuner.execute("cuda", tunables, (x, y))
+    replay()
+    assert (ran, times_added(y)) == (["slow"] * 4, 4)
+    assert tuner._misses._account.credit <= 0  # no event has been read yet
+    stream.synchronize()
+    tuner.execute("cuda", tunables, (x, y))
+    assert tuner._misses._account.credit > 0

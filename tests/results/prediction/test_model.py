@@ -56,7 +56,7 @@ def test_of_very_many_keys_a_sample_is_kept_whatever_their_order(monkeypatch):
         for size in sizes:
             model.add(str(size), {"x": size, "y": 700}, label=str(size))
         assert (best(model, 200), best(model, 1800)) == ("x", "y")
-        assert model.forecast("200").complete_keys <= 50
+        assert model.forecast("200").tuned_keys <= 50
         kept.append(model.forecast("200").nearest(30))
     assert kept[0] == kept[1]
 

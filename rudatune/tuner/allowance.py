@@ -1,0 +1,109 @@
+"""One tuning in the mode `adaptive`: which candidates it takes on, and what they should cost."""
+
+from __future__ import annotations
+
+import attrs
+
+from rudatune.results.history import History
+from rudatune.results.prediction.predictor import Predictor
+from rudatune.results.request import Request
+from rudatune.tunable import AnyTunable
+from rudatune.tuner.account import Account, KeyUse
+from rudatune.tuning.select.selection import Selection
+from rudatune.tuning.select.shortlist import narrow
+
+SHORTLIST = 3
+RUNS_PER_CANDIDATE = 3
+MOST_COUNTED = 16  # candidates, in a cost; a larger tuning is done in parts
+FIRST_KEYS = 3
+SLOW = 4.0  # a candidate with this slowdown leaves a race after two runs
+UNKNOWN_SLOWDOWN = 1.5  # of a candidate that has never run, against the guess
+COMPILED_AHEAD = 8  # candidates; any more are compiled within the tuning's budget
+LONG_RUN = 5  # as a multiple of a review: so long that the host's delays do not count
+
+
+class Allowance:
+    """Fits a tuning to what the key has earned and the account holds.
+
+    Slow candidates that do not fit are postponed, and the budget may cut off others. The record is
+    then unfinished, its winner becomes the guess, and a later tuning carries on. `request` has the
+    settings for the tuning.
+    """
+
+    def __init__(
+        self, request: Request, predictor: Predictor, use: KeyUse, account: Account
+    ) -> None:
+        own = request.settings
+        settings = attrs.evolve(
+            own,
+            shortlist=own.shortlist or SHORTLIST,
+            preset="fast" if own.preset == "default" else own.preset,
+            workers=1,  # so that the budget is checked after each compile
+        )
+        self.request, self.use = attrs.evolve(request, settings=settings), use
+        self._predictor, self._account = predictor, account
+        self._forecast = predictor.forecast(request)
+        self._limit = min(account.credit, use.expected_saving)
+
+    def fix_budget(self) -> float:
+        """The credit as it is now, or the setting `budget` if that is less."""
+        own, credit = self.request.settings, self._account.credit
+        budget = credit if own.budget is None else min(credit, own.budget)
+        self.request = attrs.evolve(self.request, settings=attrs.evolve(own, budget=budget))
+        return budget
+
+    def narrow(self, selection: Selection, history: History) -> list[AnyTunable]:
+        """Returns the first candidates that will run, and notes their cost in the key's use."""
+        use, reference = self.use, self.request.spec.reference
+        narrow(selection, self.request, self._predictor, guessed=use.answering)
+        # One that has run for this key, or is as slow as predicted, was not held up by a compile.
+        long_run = LONG_RUN * self._account.review_seconds
+        selection.first_run_counts_from = dict.fromkeys(use.times, long_run)
+        if self._forecast and reference.name in self._forecast.hopeless:
+            selection.first_run_counts_from.setdefault(reference.name, long_run + 2 * use.seconds)
+
+        rivals = {each.name: each for each in selection.listed}
+        needed = {reference.name: reference} | {each.name: each for each in history.passed[:1]}
+        if use.answering in rivals:
+            needed[use.answering] = rivals[use.answering]
+        costs = {name: self._runs_of(name) for name in rivals if name not in needed}
+        too_costly = {
+            name
+            for name, cost in costs.items()
+            if cost > 2 * SLOW and cost * use.seconds > self._limit
+        }
+        if too_costly and len(too_costly) == len(costs):
+            too_costly.remove(min(costs, key=costs.__getitem__))
+        selection.postpone(too_costly)
+        chosen = {name: cost for name, cost in costs.items() if name not in too_costly}
+        self._estimate(sum(map(self._slowdown_of, needed)), sorted(chosen.values()), history)
+        return [*needed.values(), *(rivals[name] for name in chosen)][:COMPILED_AHEAD]
+
+    def _estimate(self, first_runs: float, rivals: list[float], history: History) -> None:
+        """`first_runs` is the cost of the reference and the guess; `rivals`, of each other one."""
+        use, cheapest = self.use, sum(rivals[:1])
+        others = sum(min(cost, 2 * SLOW) for cost in rivals[1:MOST_COUNTED])
+        use.runs = first_runs + RUNS_PER_CANDIDATE - 1 + cheapest + others
+        # A poor guess may cost far more than a tuning, so one begins with the credit for a part of
+        # it. But the first ones wait for all, which sends them to the keys with the shortest
+        # calls: there it costs the least to find out that a candidate is a hundred times slower.
+        if not self._forecast or self._forecast.tuned_keys < FIRST_KEYS:
+            use.least_runs = use.runs
+        else:
+            use.least_runs = first_runs + 1 + cheapest * bool(history.passed)
+
+    def _runs_of(self, name: str) -> float:
+        """The time of a candidate's trials, in calls of the guess. Slow ones are soon dropped."""
+        slowdown = self._slowdown_of(name)
+        return slowdown * (RUNS_PER_CANDIDATE if slowdown < SLOW else 2)
+
+    def _slowdown_of(self, name: str) -> float:
+        """Against the guess: as on this key's own calls, else as on other keys."""
+        use, seconds = self.use, max(self.use.seconds, 1e-12)
+        slowdowns = self._forecast.slowdowns if self._forecast else {}
+        if name in use.times:
+            return use.times[name] / seconds
+        if name in slowdowns:
+            return slowdowns[name] / slowdowns.get(use.answering, 1.0)
+        first_run = self._predictor.first_run_seconds(name, seconds)
+        return first_run / seconds if first_run else UNKNOWN_SLOWDOWN

@@ -1,0 +1,87 @@
+"""A tuned `scipy.signal.convolve` in the mode `adaptive`, against SciPy's own choice of method.
+
+python -m tests.benchmarks.convolve_passes [--seeds 8] [--passes 100]
+
+A pass is 600 calls whose two lengths are drawn log-uniformly. Each seed starts in a new process
+with an empty cache folder, and SciPy's passes take turns with ours.
+"""
+
+import argparse
+import concurrent.futures
+import functools
+import multiprocessing
+import tempfile
+import time
+
+import numpy as np
+import scipy.signal
+
+from rudatune import LocalTuner, Tunable, TunableSet, anchor
+
+CALLS = 600
+
+
+def convolutions():
+    return (
+        TunableSet(lambda a, b: (a.dtype, anchor(len(a)), anchor(len(b))), read_only=(0, 1))
+        .with_(Tunable("scipy", scipy.signal.convolve))
+        .with_(Tunable("direct", np.convolve))
+        .with_(Tunable("fft", scipy.signal.fftconvolve))
+        .with_(Tunable("overlap_add", scipy.signal.oaconvolve))
+    )
+
+
+def one_pass(convolve, calls):
+    started = time.perf_counter()
+    for a, b in calls:
+        convolve(a, b)
+    return time.perf_counter() - started
+
+
+def measure(args, seed):
+    """Our time and SciPy's, for the first pass, all of them, and the last; and the tunings."""
+    generator = np.random.default_rng(seed)
+    signals = [generator.standard_normal(args.longest, dtype) for dtype in ("float32", "float64")]
+    lengths = np.exp(
+        generator.uniform(np.log([16, 2]), np.log([args.longest, args.widest]), (CALLS, 2))
+    )
+    calls = [
+        (signals[n % 2][: int(first)], signals[n % 2][-int(second) :])
+        for n, (first, second) in enumerate(lengths)
+    ]
+    with tempfile.TemporaryDirectory() as folder:
+        tuner = LocalTuner("convolve", mode="adaptive", cache_dir=folder)
+        tunables = convolutions()
+
+        def tuned(a, b):
+            return tuner.execute("cpu", tunables, (a, b))
+
+        one_pass(scipy.signal.convolve, calls)  # its imports and FFT plans
+        turns = [scipy.signal.convolve, tuned]
+        seconds = np.array([[one_pass(fn, calls) for fn in turns] for _ in range(args.passes)])
+    parts = [seconds[0], seconds.sum(axis=0), seconds[-1]]
+    return [ours / theirs for theirs, ours in parts], seconds[0, 0], tuner.stats
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", type=int, default=8)
+    parser.add_argument("--passes", type=int, default=100)
+    parser.add_argument("--longest", type=int, default=300_000, help="of the signals")
+    parser.add_argument("--widest", type=int, default=20_000, help="of the filters")
+    args = parser.parse_args()
+    spawn, ratios = multiprocessing.get_context("spawn"), []
+    print(f"Our time over SciPy's: the first pass, {args.passes} passes, the last")
+    with concurrent.futures.ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool:
+        for found, seconds, stats in pool.map(functools.partial(measure, args), range(args.seeds)):
+            ratios.append(found)
+            print(
+                *(f"{ratio:6.2f}" for ratio in found),
+                f"  SciPy's pass {seconds:.2f} s; {stats.tunings} tunings in {stats.seconds:.2f} s",
+                flush=True,
+            )
+    print(*(f"{ratio:6.2f}" for ratio in np.exp(np.log(ratios).mean(axis=0))), "  geometric mean")
+
+
+if __name__ == "__main__":
+    main()
