@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 import attrs
 
@@ -10,8 +11,15 @@ from rudatune.store.record import Address
 
 MAX_KEYS = 4096  # without a finished result, whose calls are counted
 HORIZON = 4.0  # a key is expected to be called this many times as often as it has been
-FIXED_COST = 50  # of a tuning's locks, copies, checks and record, as a multiple of a review
+FIXED_COST = 100  # of a tuning's locks, copies, checks and record, as a multiple of a review
 SMALL_SHARE = 0.1  # of the credit: a tuning this cheap need not wait for a better one
+
+
+class Runs(NamedTuple):
+    """The time of a tuning's trials, as a multiple of one call of the guess."""
+
+    whole: float
+    least: float  # of the smallest part that is worth starting
 
 
 @attrs.define(eq=False)
@@ -24,17 +32,15 @@ class KeyUse:
     prepared: dict[str, float] = attrs.field(factory=dict)  # with the time that each took
     answering: str = ""
     seconds: float = 0.0  # of a typical call of the one `answering`; 0 until it has been timed
-    # The estimates start hopeful, so that a review is asked for, which then corrects them.
-    gain: float = 1.0  # the share of `seconds` that a tuning would save
-    runs: float = 4.0  # the time of its trials, as a multiple of `seconds`
-    least_runs: float = 1.0  # and of the smallest part of it that is any use
+    gain: float = 0.0  # the share of `seconds` that a tuning would save
+    runs: Runs | None = None  # until a tuning has been planned for this guess
     compile_seconds: float = 0.0  # of the next compile that it needs
     least_calls: int = 2  # before it is tuned, or tuned further; the first call is a warm-up
 
     def switch_to(self, name: str) -> None:
         if name != self.answering:
             self.answering, self.seconds = name, self.times.get(name, 0.0)
-            self.gain, self.runs, self.least_runs = 1.0, 4.0, 1.0
+            self.runs = None
 
     def note_time(self, seconds: float) -> None:
         """A much shorter call replaces the estimate, which then held a compile or a pause."""
@@ -64,6 +70,7 @@ class Account:
     def __init__(self) -> None:
         self.credit = 0.0
         self.review_seconds = math.inf  # the shortest so far, as a measure of the host's speed
+        self.usual_runs = Runs(8, 8)  # so that keys are not planned for long before they can pay
         self._uses: dict[Address, KeyUse] = {}
         self._best_waiting: KeyUse | None = None
 
@@ -96,11 +103,15 @@ class Account:
         ):
             self._best_waiting = use
         else:
-            credit = max(credit - self._cost(best, best.least_runs), SMALL_SHARE * credit)
-        return self._cost(use, use.least_runs) <= credit
+            credit = max(credit - self._least_cost(best), SMALL_SHARE * credit)
+        return self._least_cost(use) <= credit
+
+    def _least_cost(self, use: KeyUse) -> float:
+        return self._cost(use, (use.runs or self.usual_runs).least)
 
     def _cost(self, use: KeyUse, runs: float) -> float:
         return runs * use.seconds + use.compile_seconds + FIXED_COST * self.review_seconds
 
     def _has_earned(self, use: KeyUse) -> bool:
-        return use.calls >= use.least_calls and use.expected_saving > self._cost(use, use.runs)
+        cost = self._cost(use, (use.runs or self.usual_runs).whole)
+        return use.calls >= use.least_calls and use.expected_saving > cost

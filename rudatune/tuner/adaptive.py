@@ -61,7 +61,9 @@ class TimedRoute:
         if predictor.changes > REVIEW_GROWTH * self._changes and self._seconds_to_review <= 0:
             return True
         if self._is_new_guess and self._use.seconds:  # the new guess has now been timed
-            return self._seconds_to_review <= 0 or self._account.should_tune(self._use)
+            self._is_new_guess = False
+            if self._use.seconds > CLEARLY_SLOWER * min(self._use.times.values()):
+                return True
         return self._account.should_tune(self._use)
 
     def route(self, stream: object) -> tuple[Callable[..., Any], tuple[str, ...]]:
@@ -79,7 +81,9 @@ class TimedRoute:
                 use.refused.add(name)
                 continue
             use.calls += 1
-            use.switch_to(name)
+            if name != use.answering:
+                use.switch_to(name)
+                use.gain = max(use.gain, PRIOR_GAIN)
             if seconds is not None:
                 use.note_time(seconds)
                 self._account.credit += self._overhead * seconds
@@ -158,8 +162,7 @@ class Review:
             guessed = without_compiles(request, guessed, self._predictor, use.compiled)
             guessed = _by_own_times(guessed, use)
         use.switch_to(next((name for name in guessed.names if name not in use.refused), ""))
-        if use.calls:
-            use.gain = _gain(guessed.forecast, use.answering)
+        use.gain = _gain(guessed.forecast, use.answering)
         return guessed
 
     def _compile(self, planned: list[AnyTunable]) -> bool:
@@ -201,7 +204,7 @@ def _by_own_times(guessed: Guess, use: KeyUse) -> Guess:
 
 def _gain(forecast: Forecast | None, name: str) -> float:
     """The neighbours' gain over this candidate. The prior counts as one more key."""
-    if forecast is None or (gain := forecast.gain(name)) is None:
+    if forecast is None or not forecast.tuned_keys or (gain := forecast.gain(name)) is None:
         return PRIOR_GAIN
     keys = min(forecast.tuned_keys, MOST_EVIDENCE if forecast.is_near else FAR_EVIDENCE)
     return (keys * gain + PRIOR_GAIN) / (keys + 1)

@@ -8,7 +8,7 @@ from rudatune.results.history import History
 from rudatune.results.prediction.predictor import Predictor
 from rudatune.results.request import Request
 from rudatune.tunable import AnyTunable
-from rudatune.tuner.account import Account, KeyUse
+from rudatune.tuner.account import Account, KeyUse, Runs
 from rudatune.tuning.select.selection import Selection
 from rudatune.tuning.select.shortlist import narrow
 
@@ -83,14 +83,14 @@ class Allowance:
         """`first_runs` is the cost of the reference and the guess; `rivals`, of each other one."""
         use, cheapest = self.use, sum(rivals[:1])
         others = sum(min(cost, 2 * SLOW) for cost in rivals[1:MOST_COUNTED])
-        use.runs = first_runs + RUNS_PER_CANDIDATE - 1 + cheapest + others
+        whole = least = first_runs + RUNS_PER_CANDIDATE - 1 + cheapest + others
         # A poor guess may cost far more than a tuning, so one begins with the credit for a part of
         # it. But the first ones wait for all, which sends them to the keys with the shortest
         # calls: there it costs the least to find out that a candidate is a hundred times slower.
-        if not self._forecast or self._forecast.tuned_keys < FIRST_KEYS:
-            use.least_runs = use.runs
-        else:
-            use.least_runs = first_runs + 1 + cheapest * bool(history.passed)
+        if self._forecast and self._forecast.tuned_keys >= FIRST_KEYS:
+            least = first_runs + 1 + cheapest * bool(history.passed)
+            self._account.usual_runs = Runs(8, 2)
+        use.runs = Runs(whole, least)
 
     def _runs_of(self, name: str) -> float:
         """The time of a candidate's trials, in calls of the guess. Slow ones are soon dropped."""

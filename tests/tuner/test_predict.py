@@ -2,6 +2,7 @@
 
 import os
 
+import numpy as np
 import pytest
 
 from rudatune import NotTuned, TunableSet, Unsupported, configure
@@ -84,6 +85,18 @@ def test_a_prediction_ends_when_its_candidate_turns_out_wrong_elsewhere():
     assert lab.runs(tunables, 5000) == ["fastest"]
     lab.tune(tunables, 17)
     assert lab.runs(tunables, 5000) == ["large"]
+
+
+def test_a_failure_on_doubtful_inputs_bans_a_candidate_only_until_it_is_cleared():
+    lab = SizedLab(mode="predict")
+    tunables = lab.set_of(
+        TunableSet(len), reference=(2, np.negative), finite=(1, lambda x: -np.nan_to_num(x))
+    )
+    lab.tune(tunables, np.ones(8))
+    lab.tune(tunables, np.array([np.nan, *range(15)]))
+    assert lab.runs(tunables, np.ones(12)) == ["reference"]
+    lab.tune(tunables, np.ones(16))
+    assert lab.runs(tunables, np.ones(12)) == ["finite"]
 
 
 def test_a_candidate_that_is_new_or_edited_has_passed_nowhere():

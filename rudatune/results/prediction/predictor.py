@@ -35,9 +35,15 @@ class Predictor:
         self._latest_compiles = latest  # in this process
         self._first_runs: dict[str, tuple[float, float]] = {}  # with the best time on that key
         self._new: list[Record] = []
-        self.banned: set[str] = set()  # wrong or failed on some key
+        self._broken: set[str] = set()
+        self._doubted: dict[str, set[str]] = {}  # by key: broken in a provisional result
         self.changes = 0  # rises whenever a prediction may have changed
         self.bans = 0  # and whenever a candidate may have been banned
+
+    @property
+    def banned(self) -> set[str]:
+        """Those that were wrong or failed on some key: for good, or until a retry clears them."""
+        return self._broken.union(*self._doubted.copy().values())
 
     @property
     def is_ready(self) -> bool:
@@ -85,13 +91,16 @@ class Predictor:
         # To have passed against a stand-in for the reference, or under another check, is no proof.
         has_stand_in = record.doubt is not None and record.reference != request.spec.reference.name
         is_proof = not has_stand_in and (is_shipped or record.check == request.sources.check)
+        self._doubted.pop(address.key, None)
         for trial in record.trials:
             name, digest = trial.name, record.sources.get(trial.name)
             today = self._digest_of(request, name)
             if today is None or (digest not in (None, today) and not is_shipped):
                 continue
-            if name in broken:
-                self.banned.add(name)
+            if name in broken and record.doubt and name in record.doubt.candidates:
+                self._doubted.setdefault(address.key, set()).add(name)
+            elif name in broken:
+                self._broken.add(name)
             elif trial.status == "unsupported":
                 refused.append(name)
             elif trial.seconds is not None and is_proof:
