@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import errno
 import functools
+import itertools
 import os
 import platform
 import re
 import stat
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from rudatune.atomic_file import despite_readers, write_atomically
 from rudatune.interrupts import ignoring_file_errors, is_from_a_signal_handler
@@ -37,14 +39,19 @@ class FileStore:
         self._is_swept = False
 
     def load(self, address: Address) -> Record | None:
-        path = self.path_of(address)
+        # Strings, since most keys of a new process are missing, and `Path` would double the cost.
+        steps = list(itertools.accumulate([self.folder, *_parts_of(address)], os.path.join))
         # An NFS client remembers for up to a minute that a name was missing, unless it finds that
         # the name's folder has changed. Opening a folder makes it look.
-        if not os.access(path, os.F_OK):
-            for folder in reversed(path.parents[:4]):
-                with ignoring_file_errors():
-                    os.close(os.open(folder, os.O_RDONLY | getattr(os, "O_DIRECTORY", 0)))
-        return self._load(path, [])
+        if not os.access(steps[-1], os.F_OK):
+            with ignoring_file_errors():
+                try:
+                    for folder in steps[:-1]:
+                        os.close(os.open(folder, os.O_RDONLY | getattr(os, "O_DIRECTORY", 0)))
+                    os.lstat(steps[-1])
+                except FileNotFoundError:
+                    return None
+        return self._load(Path(steps[-1]), [])
 
     def save(self, record: Record) -> bool:
         path = self.path_of(record.address)
@@ -120,9 +127,7 @@ class FileStore:
         return FileLease(path)
 
     def path_of(self, address: Address) -> Path:
-        digest = address.digest
-        tuner = _safe_name(address.tuner)
-        return self.folder / "decisions" / tuner / digest[:2] / f"{digest}.json"
+        return self.folder.joinpath(*_parts_of(address))
 
     def _index(self, tuner: str) -> KeyIndex:
         return KeyIndex(self.folder / "keys" / _safe_name(tuner))
@@ -185,6 +190,12 @@ def _has_later_format(path: Path) -> bool:
     return False
 
 
+def _parts_of(address: Address) -> list[Any]:
+    digest = address.digest
+    return ["decisions", _safe_name(address.tuner), digest[:2], f"{digest}.json"]
+
+
+@functools.lru_cache(maxsize=256)
 def _safe_name(text: str) -> str:
     """A file name that hints at `text`. The digest keeps apart texts with the same hint."""
     hint = re.sub(r"[^a-z0-9]+", "_", text.lower())[:40].strip("_")
