@@ -1,5 +1,6 @@
 import dataclasses
 import doctest
+import os
 import sys
 from pathlib import Path
 
@@ -170,6 +171,13 @@ def test_a_modules_parameters_have_their_gradients_checked_and_left_alone(warned
     layer(x)
     assert (layer.weight.grad, statuses(layer.forward.lookup(x))["doubles"]) == (None, "wrong")
     assert len(warned()) == 1
+
+
+@pytest.mark.slow
+def test_with_isolate_a_crash_in_the_backward_pass_costs_only_its_candidate():
+    project = with_backward(linear(isolate=120), "crashes", lambda gradient: os._exit(3))
+    decision = project.tune(random(4, 6), random(6, 3, grad=True))
+    assert list(statuses(decision).values()) == ["ok", "ok", "failed"]
 
 
 LIBRARY = """

@@ -80,7 +80,7 @@ class Isolation:
 
     def _run_in_child(self, tunable: AnyTunable) -> Harm:
         child = self._started_child()
-        self._send(child, _load_candidate, _maker_of(tunable))
+        self._send(child, _load_candidate, _maker_of(tunable, self._request.spec.trial_run))
         started = time.monotonic()
         try:
             harm: Harm = child.call(_run_loaded, limit=self._limit, while_waiting=self._heartbeat)
@@ -150,7 +150,7 @@ class Isolation:
                     detach_child()
                     adopt_settings(settings.configured())
                     _load_device(self._request.device)
-                    _load_candidate(_maker_of(tunable))
+                    _load_candidate(_maker_of(tunable, self._request.spec.trial_run))
                     _call_on_a_new_thread(run_and_reply)
                 finally:
                     os._exit(0)
@@ -171,8 +171,11 @@ class Isolation:
         return None if word == "ok" else ("wrong" if word == "wrong" else "failed", reason)
 
 
-def _maker_of(tunable: AnyTunable) -> Callable[[], Any]:
+def _maker_of(tunable: AnyTunable, trial_run: Callable[..., Any] | None) -> Callable[[], Any]:
     """A space's `make` runs in the child too, and the space itself stays behind."""
+    if trial_run is not None:
+        make = _maker_of(tunable, None)
+        return lambda: functools.partial(trial_run, make())
     fn = tunable.fn
     if isinstance(fn, Configured):
         return functools.partial(fn.family.make, **fn.family.space._config_at(fn.position))
