@@ -53,6 +53,8 @@ class SetSpec:
     reset: Callable[[], object] | None = None
     # Trials check and time `trial_run(fn, *inputs)` in place of `fn(*inputs)`. Real calls do not.
     trial_run: Callable[..., Any] | None = None
+    # For hits: gives a plain tuple that equals `key_fn`'s named one, and costs less to make.
+    quick_key_fn: Callable[..., Any] | None = None
     reference_races: bool = True  # else it only gives the answer that the others must agree with
     threads: int | None = None  # how many its candidates use, unless the setting says otherwise
 
@@ -279,7 +281,11 @@ AnySet = TunableSet[Any, Any, *tuple[Any, ...]]
 
 def _from_spec(spec: SetSpec) -> AnySet:
     made: AnySet = object.__new__(TunableSet)
-    made._spec, made._key_fn, made._token = spec, spec.key_fn, f"set {next(_serials)}"
+    made._spec, made._key_fn, made._token = (
+        spec,
+        spec.quick_key_fn or spec.key_fn,
+        f"set {next(_serials)}",
+    )
     return made
 
 

@@ -27,7 +27,7 @@ def call(function: Any, inputs: tuple[Any, ...]) -> Any:
     key = None
     # Working out a key would fix the symbolic sizes.
     if all(has_static_value(size) for size in sizes):
-        key = _as_constants(tunables._key_fn(*inputs))
+        key = _as_constants(tunables._spec.key_fn(*inputs))
     # After a graph break in the author's key or candidate, the rest of this may run eagerly.
     may_leave = not torch.compiler.is_dynamo_compiling() or _may_break_the_graph()
     if not (places := _candidates(function, device, key, may_leave)):

@@ -30,7 +30,7 @@ return _rt_self.__wrapped__({arguments})
 _KEY = """
 if "torch._dynamo" in _rt_modules and _rt_is_compiling():
     return _rt_Key({plain_fields}{context})
-return _rt_new(_rt_Key, ({fields}{context}))
+return _rt_Key({fields}{context})
 """
 _DEVICE_OF = "(_rt_find := _rt_finder(_rt_type({0}), _rt_device_of)) and _rt_find({0}) or "
 _FIELD_OF = "_rt_rule(_rt_type({0}), _rt_field_of)({0}), "
@@ -52,7 +52,6 @@ _HELPERS = {
     "call_while_compiling": _call_while_compiling,
     "plain_field_of": default_key.plain_field_of,
     "type": type,
-    "new": tuple.__new__,
     "finder": first_device.FINDERS.get,
     "device_of": first_device.device_of,
     "rule": default_key.RULES.get,
@@ -73,10 +72,13 @@ def methods(parameters: Parameters, name: str, has_context: bool) -> dict[str, F
     return {method: parameters.method(name, body, **_HELPERS) for method, body in bodies.items()}
 
 
-def key_function(
+def key_functions(
     parameters: Parameters, key: Function | None, context_fields: tuple[str, ...], context: Function
-) -> Function:
-    """The default key, or the author's as one field, followed by the fields of the context."""
+) -> tuple[Function, Function]:
+    """A set's `key_fn` and `quick_key_fn`.
+
+    They give the default key, or the author's as one field, followed by the fields of the context.
+    """
     names, header, last = parameters.names, parameters.inputs, ""
     if key is None:
         fields = parameters.each(_FIELD_OF, "_rt_keyword_fields({0}, _rt_field_of), ")
@@ -91,7 +93,9 @@ def key_function(
         header += "_rt_given=None"
     named = default_key.key_class((*names, *context_fields))
     body = _KEY.format(fields=fields, plain_fields=plain, context=last)
-    return compile_function(header, body, _HELPERS | {"Key": named, "key": key, "context": context})
+    values = _HELPERS | {"Key": named, "key": key, "context": context}
+    quick = compile_function(header, f"return ({fields}{last})", values)
+    return compile_function(header, body, values), quick
 
 
 def spreader(parameters: Parameters) -> Function:

@@ -96,9 +96,10 @@ class Tuned(Generic[P, R]):
             check_callable(key, "`key`")
             parameters.check_fits(key, "`key`")
         if key is None or self._context_fields:
-            key_fn = hit_path.key_function(parameters, key, self._context_fields, self._context)
+            context = self._context_fields, self._context
+            key_fn, quick_key_fn = hit_path.key_functions(parameters, key, *context)
         else:
-            key_fn = _adapt(self._spread, key, None)
+            key_fn, quick_key_fn = _adapt(self._spread, key, None), None
         tunables: AnySet = TunableSet(
             key_fn,
             name=set_name,
@@ -106,6 +107,7 @@ class Tuned(Generic[P, R]):
             scratch=parameters.positions(scratch, "scratch"),
             tolerance=tolerance,
         )
+        tunables = tunables._with(quick_key_fn=quick_key_fn)
         if check is not None:
             tunables = tunables.with_check(None if check is False else check)
         self._tunables = tunables.with_(Tunable(self._reference, _adapt(self._spread, fn, None)))

@@ -356,8 +356,8 @@ class LocalTuner:
         key: object = _EVERY,
     ) -> Request:
         _check_call(tunables, inputs)
-        if key is _EVERY:
-            key = tunables._key_fn(*inputs)
+        if key is _EVERY or (inputs and tunables._spec.quick_key_fn):
+            key = tunables._spec.key_fn(*inputs)
         settings, found = resolve(self._settings, call_settings or {}), get_device(device)
         if settings.threads is None and tunables._spec.threads:
             settings = attrs.evolve(settings, threads=tunables._spec.threads)

@@ -18,7 +18,9 @@ def ignore(value, *rest, **options):
 
 
 def key_of(*args, **kwargs):
-    key = ignore.tunables._key_fn(*ignore._request(*args, **kwargs)[2])
+    spec, inputs = ignore.tunables._spec, ignore._request(*args, **kwargs)[2]
+    key = spec.key_fn(*inputs)
+    assert spec.quick_key_fn(*inputs) == key
     encode_key(key)  # it can be stored
     return key
 
