@@ -56,7 +56,7 @@ def _name_of(what: Any) -> str:
         return "cpu" if place.type == "cpu" else str(place)
     if (adapter := adapter_for(what)) is not None:
         return adapter.place(what)
-    if (view := foreign_gpu_view(what)) is not None:
+    if (view := foreign_gpu_view(what, wait=False)) is not None:
         return _name_of(view)
     if any(hasattr(what, name) for name in ("__array_interface__", "__array__", "tocoo")):
         return "cpu"

@@ -14,7 +14,6 @@ from typing import Any
 import attrs
 import torch
 from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._dynamo.utils import _get_error_on_graph_break
 
 from rudatune.tuner.routes import Route
 
@@ -36,7 +35,8 @@ def _outside_the_graph(tuner: Any, *call: Any) -> Any:
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _may_break_the_graph() -> bool:
     tracer = InstructionTranslator.current_tx()
-    return not (tracer.one_graph or tracer.export or _get_error_on_graph_break())
+    forbids = getattr(torch._dynamo.utils, "_get_error_on_graph_break", bool)  # since PyTorch 2.9
+    return not (tracer.one_graph or tracer.export or forbids())
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

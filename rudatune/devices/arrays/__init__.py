@@ -46,13 +46,16 @@ def _adapter_for_gpu_array(value: object) -> Adapter | None:
     return None
 
 
-def foreign_gpu_view(value: Any) -> Any:
-    """Numba's view of any array that has `__cuda_array_interface__`, else `None`."""
+def foreign_gpu_view(value: Any, *, wait: bool) -> Any:
+    """Numba's view of any array that has `__cuda_array_interface__`, else `None`.
+
+    `wait` is for the work on the array's own stream.
+    """
     if (interface := getattr(value, "__cuda_array_interface__", None)) is None:
         return None
     from numba.cuda import from_cuda_array_interface
 
-    return from_cuda_array_interface(interface, value)
+    return from_cuda_array_interface(interface, value, sync=wait)
 
 
 def stream_handle(stream: Any) -> int | None:

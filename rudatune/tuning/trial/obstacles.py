@@ -8,7 +8,7 @@ from typing import Any
 from rudatune.results.request import Request
 from rudatune.tunable_set import SetSpec
 from rudatune.values.kind import Access
-from rudatune.values.trees import Tree, outer_parts, walk
+from rudatune.values.trees import TooLarge, Tree, outer_parts, walk
 
 _TRACED = "its inputs are being traced, and hold no data"
 
@@ -32,8 +32,11 @@ def is_traced(inputs: tuple[Any, ...]) -> bool:
 
         if is_tracing():
             return True
-    nodes = walk(inputs, "inputs", outer_parts)
-    return any(node.kind and node.kind.access is Access.TRACED for node in nodes)
+    try:
+        nodes = walk(inputs, "inputs", outer_parts)
+        return any(node.kind and node.kind.access is Access.TRACED for node in nodes)
+    except TooLarge:  # which matters only if the call comes to be tuned
+        return False
 
 
 def holds_no_data(request: Request) -> bool:

@@ -36,9 +36,13 @@ def outside_callers_hooks() -> Iterator[None]:
         stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
         torch.set_autocast_cache_enabled(False)
         autograd = torch._C._autograd
-        while (hooks := autograd._top_saved_tensors_default_hooks(True)) is not None:
-            stack.callback(autograd._push_saved_tensors_default_hooks, *hooks)
-            autograd._pop_saved_tensors_default_hooks()
+        if hasattr(autograd, "_top_saved_tensors_default_hooks"):
+            while (hooks := autograd._top_saved_tensors_default_hooks(True)) is not None:
+                stack.callback(autograd._push_saved_tensors_default_hooks, *hooks)
+                autograd._pop_saved_tensors_default_hooks()
+        else:  # before PyTorch 2.8 they can only be covered by others, which takes a little time
+            detach = torch.Tensor.detach
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(detach, lambda x: x))
         yield
 
 

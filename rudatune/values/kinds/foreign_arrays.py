@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import importlib.util
+import contextlib
 from typing import Any
 
 import numpy as np
@@ -15,9 +15,9 @@ from rudatune.values.spans import span_of
 _CUDA, _HOST = "__cuda_array_interface__", "__array_interface__"
 
 
-def view_of(value: Any) -> Any:
+def view_of(value: Any, *, wait: bool = True) -> Any:
     """The same memory, as an array of Numba or NumPy."""
-    return np.asarray(value) if (view := foreign_gpu_view(value)) is None else view
+    return np.asarray(value) if (view := foreign_gpu_view(value, wait=wait)) is None else view
 
 
 class _Foreign(Kind):
@@ -66,17 +66,22 @@ _FOREIGN, _WRAPPER, _EXPORTED, _CONVERTIBLE = _Foreign(), _Wrapper(), _Exported(
 
 def kind_of(value: Any) -> Kind | None:
     """`None` if it is no array. Nothing is asked of a `__getattr__`, which may do anything."""
-    stored = vars(value) if type(value).__dictoffset__ else {}
-    protocol = next((p for p in (_CUDA, _HOST) if p in stored or hasattr(type(value), p)), None)
-    if (interface := protocol and getattr(value, protocol, None)) is None:
-        if hasattr(type(value), "__array__"):
-            return _CONVERTIBLE
-        return UNCOPYABLE if hasattr(type(value), "__dlpack__") else None
-    if not isinstance(interface.get("data"), tuple):  # type: ignore[union-attr]
+    cls, stored = type(value), vars(value) if type(value).__dictoffset__ else {}
+    for protocol in (_CUDA, _HOST):
+        if protocol in stored or hasattr(cls, protocol):
+            # A library refuses the protocol that does not fit where its array is, in its own way.
+            with contextlib.suppress(Exception):
+                return _kind_by_interface(value, getattr(value, protocol), stored)
+    if hasattr(cls, "__array__"):
+        return _CONVERTIBLE
+    is_an_array = any(name in stored or hasattr(cls, name) for name in (_CUDA, _HOST, "__dlpack__"))
+    return UNCOPYABLE if is_an_array else None
+
+
+def _kind_by_interface(value: Any, interface: dict[str, Any], stored: dict[str, Any]) -> Kind:
+    if not isinstance(interface.get("data"), tuple):
         return _EXPORTED if hasattr(value, "__setstate__") else _CONVERTIBLE
-    if protocol == _CUDA and importlib.util.find_spec("numba_cuda") is None:
-        return UNCOPYABLE
-    if (own := span_of(view_of(value))) is None:
+    if (own := span_of(view_of(value, wait=False))) is None:
         return _CONVERTIBLE
     # A copy of an object that also keeps the bare address would still point to the caller's data.
     keeps_address = any(
