@@ -6,7 +6,6 @@ it may not, the untuned choice is traced.
 
 from __future__ import annotations
 
-import dataclasses
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from rudatune.errors import Unsupported
 from rudatune.tunable import Configured
-from rudatune.tuner.dynamo import _may_break_the_graph
+from rudatune.tuner.dynamo import as_constants, from_constants, may_break_the_graph
 
 
 def call(function: Any, inputs: tuple[Any, ...]) -> Any:
@@ -27,9 +26,9 @@ def call(function: Any, inputs: tuple[Any, ...]) -> Any:
     key = None
     # Working out a key would fix the symbolic sizes.
     if all(has_static_value(size) for size in sizes):
-        key = _as_constants(tunables._spec.key_fn(*inputs))
+        key = as_constants(tunables._spec.key_fn(*inputs))
     # After a graph break in the author's key or candidate, the rest of this may run eagerly.
-    may_leave = not torch.compiler.is_dynamo_compiling() or _may_break_the_graph()
+    may_leave = not torch.compiler.is_dynamo_compiling() or may_break_the_graph()
     if not (places := _candidates(function, device, key, may_leave)):
         return _outside_the_graph(function, device, inputs)
     for place in places[:-1]:
@@ -45,7 +44,7 @@ def _candidates(function: Any, device: Any, key: Any, may_leave: bool) -> tuple[
     """Where those to try are in the set, and none if the call should leave the graph."""
     tuner, tunables, names = function.tuner, function.tunables, (function._reference,)
     if key is not None:
-        request = tuner._request(device, tunables, (), key=_from_constants(key))
+        request = tuner._request(device, tunables, (), key=from_constants(key))
         if may_leave and tuner._misses.find(request, as_a_call=True) is None:
             return ()
         _, names = tuner._route_while_tracing(device, tunables, request.key)
@@ -67,32 +66,3 @@ def _function_at(tunables: Any, name: str, position: int | None) -> Any:
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _outside_the_graph(function: Any, device: Any, inputs: tuple[Any, ...]) -> Any:
     return function.tuner.execute(device, function.tunables, inputs)
-
-
-def _as_constants(key: Any) -> tuple[Any, Any, Any]:
-    """Plain tuples, since an object that is made while tracing reaches `_candidates` empty."""
-    kind = type(key)
-    if isinstance(key, tuple):
-        return kind, None, tuple([_as_constants(part) for part in key])
-    if hasattr(kind, "__dataclass_fields__"):
-        names = _field_names(kind)
-        return kind, names, tuple([_as_constants(getattr(key, name)) for name in names])
-    return None, None, key
-
-
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _field_names(kind: Any) -> tuple[str, ...]:
-    return tuple(field.name for field in dataclasses.fields(kind))
-
-
-def _from_constants(constants: tuple[Any, Any, Any]) -> Any:
-    kind, names, parts = constants
-    if kind is None:
-        return parts
-    values = map(_from_constants, parts)
-    if names is None:
-        return tuple.__new__(kind if hasattr(kind, "_fields") else tuple, values)
-    made = object.__new__(kind)
-    for name, value in zip(names, values, strict=True):
-        object.__setattr__(made, name, value)
-    return made

@@ -20,8 +20,8 @@ from rudatune.tuner.routes import Route
 
 def find_route(tuner: Any, device: Any, tunables: Any, key: Any, *call: Any) -> Route:
     route: Route
-    if torch.compiler.is_dynamo_compiling() and not _may_break_the_graph():
-        route = getattr(tuner._routes.traced, _choose(tuner, device, tunables, _as_constants(key)))
+    if torch.compiler.is_dynamo_compiling() and not may_break_the_graph():
+        route = getattr(tuner._routes.traced, _choose(tuner, device, tunables, as_constants(key)))
     else:
         route = _outside_the_graph(tuner, device, tunables, key, *call)
     return route
@@ -33,7 +33,7 @@ def _outside_the_graph(tuner: Any, *call: Any) -> Any:
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _may_break_the_graph() -> bool:
+def may_break_the_graph() -> bool:
     tracer = InstructionTranslator.current_tx()
     forbids = getattr(torch._dynamo.utils, "_get_error_on_graph_break", bool)  # since PyTorch 2.9
     return not (tracer.one_graph or tracer.export or forbids())
@@ -42,28 +42,28 @@ def _may_break_the_graph() -> bool:
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _choose(tuner: Any, device: Any, tunables: Any, key: Any) -> str:
     """Returns the route's name: Dynamo traces only a function that it can find again."""
-    route = tuner._route_while_tracing(device, tunables, _from_constants(key))
+    route = tuner._route_while_tracing(device, tunables, from_constants(key))
     setattr(tuner._routes.traced, name := f"route_{id(route)}", route)
     return name
 
 
-def _as_constants(key: Any) -> Any:
+def as_constants(key: Any) -> Any:
     """An object that traced code builds does not exist yet, so it is passed as class and fields.
 
     A symbolic size is fixed to its value, as it is by a look-up in a dictionary.
     """
     if isinstance(key, tuple):
-        return ("tuple", type(key), tuple([_as_constants(part) for part in key]))
+        return ("tuple", type(key), tuple([as_constants(part) for part in key]))
     if names := _field_names(type(key)):
-        return ("object", type(key), tuple([_as_constants(getattr(key, name)) for name in names]))
+        return ("object", type(key), tuple([as_constants(getattr(key, name)) for name in names]))
     return ("leaf", None, operator.index(key) if type(key) in (int, torch.SymInt) else key)
 
 
-def _from_constants(described: Any) -> Any:
+def from_constants(described: Any) -> Any:
     kind, cls, value = described
     if kind == "leaf":
         return value
-    parts = map(_from_constants, value)
+    parts = map(from_constants, value)
     if kind == "tuple":
         return tuple.__new__(cls, parts) if hasattr(cls, "_fields") else tuple(parts)
     key = object.__new__(cls)
