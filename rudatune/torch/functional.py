@@ -171,6 +171,8 @@ def _operands(axes: int, x: Any, weight: Any, bias: Any) -> tuple[Any, Any, Any]
             return None
     if not (x.is_cpu or (x.is_cuda and _HAS_CUDA_KERNELS)) or weight.dim() != axes + 2:
         return None
+    if torch.jit.is_tracing():  # TorchScript cannot record the operators' symbolic sizes
+        return None
     # The operators have no rule for vmap, torch.func or forward-mode derivatives.
     if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
         return None
@@ -191,8 +193,7 @@ def _is_eager(x: Tensor, weight: Tensor) -> bool:
     """Whether nothing traces or intercepts this call."""
     if torch.compiler.is_compiling() or type(x) not in _PLAIN_TYPES:
         return False
-    is_watched = torch._C._len_torch_dispatch_stack() or torch._C._is_tracing()
-    return type(weight) in _PLAIN_TYPES and not is_watched
+    return type(weight) in _PLAIN_TYPES and not torch._C._len_torch_dispatch_stack()
 
 
 def _needs_grad(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
