@@ -5,6 +5,7 @@ python -m tests.benchmarks.race_replay FOLDER_OF_SPACES
 
 import argparse
 import functools
+import logging
 
 import numpy as np
 
@@ -35,6 +36,7 @@ def main():
     parser.add_argument("--subsets", type=int, default=100, help="per space")
     parser.add_argument("--preset", default="default")
     args = parser.parse_args()
+    logging.getLogger("rudatune").setLevel(logging.ERROR)  # a replayed tuning may seem long
     spaces = load_spaces(args.folder)
     for noisy in (False, True):
         runs, losses = np.transpose(
