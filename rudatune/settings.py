@@ -182,6 +182,7 @@ _UNSET = object()
 _changing = threading.RLock()
 # Oldest first. A `configure` outside any `with` drops out as soon as its result is discarded.
 _unended: list[weakref.ref[Configuration]] = []
+_last_read: tuple[object, dict[str, str]] = None, {}  # the environment, and what it set
 _listeners: list[Callable[[], None]] = []
 
 
@@ -230,11 +231,21 @@ def resolve(own: Mapping[str, Any] = {}, call: Mapping[str, Any] = {}) -> Settin
     """The settings in force, given a tuner's own and a call's, both already validated."""
     above = {**_configured, **call}
     environment = {
-        name: _convert(name, _from_text(name, text), f"{variable} (the setting {name})")
-        for name, variable in _VARIABLES.items()
-        if name not in above and (text := os.environ.get(variable, "").strip())
+        name: _convert(name, _from_text(name, text), f"{_VARIABLES[name]} (the setting {name})")
+        for name, text in _environment_texts().items()
+        if name not in above
     }
     return Settings(**{**own, **environment, **above})
+
+
+def _environment_texts() -> dict[str, str]:
+    """By setting. Comparing the whole environment is ten times quicker than asking it for each."""
+    global _last_read
+    before, texts = _last_read
+    if (now := getattr(os.environ, "_data", os.environ)) != before:
+        texts = {name: os.environ.get(each, "").strip() for name, each in _VARIABLES.items()}
+        _last_read = dict(now), (texts := {name: text for name, text in texts.items() if text})
+    return texts
 
 
 def configured() -> dict[str, Any]:

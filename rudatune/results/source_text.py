@@ -15,6 +15,7 @@ from types import CodeType
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _IMPORT = dis.opmap["IMPORT_NAME"]
+_STORE_DEREF = dis.opmap["STORE_DEREF"]
 _STORES = frozenset(dis.opmap[name] for name in ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR"))
 
 
@@ -27,9 +28,18 @@ def is_installed(filename: str) -> bool:
 @functools.lru_cache(maxsize=4096)
 def assigned_in(code: CodeType) -> frozenset[str]:
     """The globals, captured variables and attributes that it assigns. Those are state."""
-    parts = (part for part in _with_nested(code) if not _STORES.isdisjoint(part.co_code[::2]))
-    steps = (step for part in parts for step in dis.get_instructions(part))
-    return frozenset(step.argval for step in steps if step.opcode in _STORES)
+    names = set()
+    for part in _with_nested(code):
+        data, high = part.co_code, 0
+        if _STORES.isdisjoint(data[::2]):
+            continue
+        # `dis` would take ten times as long, in a program's first call.
+        variables = [*dict.fromkeys(part.co_varnames + part.co_cellvars), *part.co_freevars]
+        for opcode, low in zip(data[::2], data[1::2], strict=True):
+            if opcode in _STORES:
+                names.add((variables if opcode == _STORE_DEREF else part.co_names)[high | low])
+            high = (high | low) << 8 if opcode == dis.EXTENDED_ARG else 0
+    return frozenset(names)
 
 
 def assignments_of(name: str, filename: str) -> list[str]:
@@ -95,18 +105,19 @@ def _with_nested(code: CodeType) -> Iterator[CodeType]:
 def source_text(code: CodeType, filename: str) -> str:
     """Cut out by the code's own positions, which is far quicker than `inspect.getsource`."""
     linecache.checkcache(filename)
-    lines = [line.encode() for line in linecache.getlines(filename)]
-    spans = [
-        ((first, column or 0), (last, end_column))
+    lines = linecache.getlines(filename)
+    positions = [
+        (first, last, column, end_column)
         for part in _with_nested(code)
-        for first, last, column, end_column in part.co_positions()
+        for first, last, column, end_column in set(part.co_positions())
         if first and last and (column is None or end_column)
     ]
-    last_line = max((end[0] for _, end in spans), default=code.co_firstlineno)
-    if not spans or last_line > len(lines):
+    last_line = max((last for _, last, _, _ in positions), default=code.co_firstlineno)
+    if not positions or last_line > len(lines):
         return _compiled_text(code)
-    own = lines[code.co_firstlineno - 1 : last_line]
-    if code.co_name == "<lambda>" and all(end[1] is not None for _, end in spans):
+    own = [line.encode() for line in lines[code.co_firstlineno - 1 : last_line]]
+    if code.co_name == "<lambda>" and all(end is not None for _, _, _, end in positions):
+        spans = [((first, column or 0), (last, end)) for first, last, column, end in positions]
         # Its neighbours on the same lines are no part of it.
         (body_line, body_column), (_, end) = min(s for s, _ in spans), max(e for _, e in spans)
         own[-1] = own[-1][:end]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import functools
 import json
 import math
 import sys
@@ -32,8 +33,8 @@ def encode_key(key: object) -> str:
     return text
 
 
-def canonical_json(value: object) -> str:
-    return json.dumps(value, sort_keys=True, separators=(",", ":"), allow_nan=False)
+canonical_json = json.JSONEncoder(sort_keys=True, separators=(",", ":"), allow_nan=False).encode
+_dtype_text = functools.lru_cache(maxsize=256)(str)  # NumPy takes microseconds to print one
 
 
 def describe_key(key: object) -> str:
@@ -94,6 +95,13 @@ class _Encoder:
             raise ValueError(f"{path} is nested more than {MAX_DEPTH} deep")
         if self._parts > MAX_PARTS:
             raise ValueError(f"the key has more than {MAX_PARTS:,} parts, at {path}")
+        # The most common parts come first: in the mode "adaptive" a miss costs little else.
+        if type(value) is str or (type(value) is int and value.bit_length() <= MAX_INT_BITS):
+            return value
+        if type(value) is tuple:
+            return [self.encode(part, f"{path}[{at}]", depth + 1) for at, part in enumerate(value)]
+        if isinstance(value, np.dtype):
+            return {"dtype": _dtype_text(value) if value.isbuiltin == 1 else str(value)}
         if isinstance(value, frozenset):
             members = [self.encode(member, f"{path}{{…}}", depth + 1) for member in value]
             return {"set": sorted(members, key=canonical_json)}
@@ -129,8 +137,6 @@ def _encode_leaf(value: Any, path: str) -> Any:
         return {"enum": _type_name(type(value)), "member": member}
     if isinstance(value, type):
         return {"type": _type_name(value)}
-    if isinstance(value, np.dtype):
-        return {"dtype": str(value)}
     if (torch := sys.modules.get("torch")) and isinstance(value, torch.dtype):
         return {"dtype": str(value)}
     if isinstance(value, np.generic) and isinstance(value.item(), int | float):

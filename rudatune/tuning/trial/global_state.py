@@ -61,4 +61,6 @@ def _torch_generators() -> list[Any]:
 def _is_same(first: Any, second: Any) -> bool:
     if isinstance(first, dict):
         return first.keys() == second.keys() and all(_is_same(first[k], second[k]) for k in first)
-    return bool(np.array_equal(first, second))
+    return bool(
+        first.tobytes() == second.tobytes() if hasattr(first, "tobytes") else first == second
+    )

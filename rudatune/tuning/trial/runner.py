@@ -61,7 +61,8 @@ class Runner:
 
         def attempt() -> tuple[Any, Inputs, float]:
             inputs = copies.fresh()
-            self._random_state.restore()
+            if self._draws or self._spec.check or tunable.prepare:  # those may draw too
+                self._random_state.restore()
             self._reset_outside()
             before()
             with self.monitor.in_authors_code(FIRST_RUN_EXPECTED_SECONDS):
@@ -76,7 +77,8 @@ class Runner:
             outcome = self._twice_if_short_of_memory(attempt)
         except Disqualified as failure:
             if failure.cause is not Cause.CONTEXT_LOST:
-                copies.fresh()  # it may have written anything before it raised
+                copies.fresh()  # it may have written or drawn anything before it raised
+                self._draws |= self._random_state.restore()
             raise
         finally:
             self.monitor.heartbeat()
