@@ -23,7 +23,7 @@ def run_then_release(work: Callable[[], T], release: Callable[[], None]) -> T:
         release()
 
 
-def is_from_a_signal_handler(error: BaseException) -> bool:
+def is_an_alarm(error: BaseException) -> bool:
     """A program's alarm raises `TimeoutError`, which is an `OSError` but no file's failure."""
     return isinstance(error, TimeoutError) and error.errno is None
 
@@ -33,5 +33,5 @@ def ignoring_file_errors() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if is_from_a_signal_handler(error):
+        if is_an_alarm(error):
             raise

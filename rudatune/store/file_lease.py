@@ -12,7 +12,7 @@ from io import FileIO
 from pathlib import Path
 from typing import Any
 
-from rudatune.interrupts import ignoring_file_errors, is_from_a_signal_handler, run_then_release
+from rudatune.interrupts import ignoring_file_errors, is_an_alarm, run_then_release
 
 if sys.platform != "win32":
     import fcntl
@@ -47,7 +47,7 @@ class FileLease:
             is_taken = None if self._fallback else self._flock()
             self._is_held = self._take_fallback() if is_taken is None else is_taken
         except OSError as error:
-            if is_from_a_signal_handler(error):
+            if is_an_alarm(error):
                 raise
             return True  # nothing can be shared here; saving will say so
         self.heartbeat()

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from rudatune.atomic_file import despite_readers, write_atomically
-from rudatune.interrupts import ignoring_file_errors, is_from_a_signal_handler
+from rudatune.interrupts import ignoring_file_errors, is_an_alarm
 from rudatune.log import WarnOnce
 from rudatune.store.file_lease import FileLease, sweep
 from rudatune.store.key_index import KeyIndex, short_digest
@@ -61,7 +61,7 @@ class FileStore:
             path.parent.mkdir(parents=True, exist_ok=True)
             write_atomically(path, dumps(record))
         except OSError as error:
-            if is_from_a_signal_handler(error):
+            if is_an_alarm(error):
                 raise
             self._warn(
                 "access",
@@ -157,7 +157,7 @@ class FileStore:
         return None
 
     def _note_failure(self, error: OSError, unread: list[Unread]) -> None:
-        if is_from_a_signal_handler(error):
+        if is_an_alarm(error):
             raise error
         if error.errno not in (errno.ENOENT, errno.ENOTDIR):
             unread.append(Unread(f"cannot read stored results in {self.folder}: {error}"))
