@@ -153,7 +153,7 @@ def _pickled_parts(value: Any) -> Parts | None:
     except Exception:
         return None
     if isinstance(reduced, str):  # a global, such as a ufunc
-        return None
+        return [(".__name__", reduced)]
     _, arguments, state, items, pairs = [*reduced, None, None, None][:5]
     if isinstance(state, tuple) and len(state) == 2 and isinstance(state[1], dict):  # with slots
         state = {**state[0], **state[1]} if isinstance(state[0], dict) else state[1]

@@ -107,6 +107,13 @@ def test_a_candidate_that_cuts_the_graph_is_wrong(cuts, words, check):
     assert decision.winner == "b" and words in trial_of(decision, "cuts").reason
 
 
+def test_so_is_one_that_cuts_off_a_parameter_of_a_module():
+    lab, cuts = Lab(), lambda layer, x: F.linear(x, layer.weight.data, layer.bias)
+    tunables = lab.set_of(a=(2, lambda layer, x: layer(x)), cuts=(1, cuts))
+    decision = lab.tune(tunables, torch.nn.Linear(8, 2), leaf())
+    assert "no gradient to inputs[0].weight" in trial_of(decision, "cuts").reason
+
+
 def test_a_lazy_result_is_compared_by_its_values():
     lab, x = Lab(), torch.randn(8, dtype=torch.complex64)
     tunables = lab.set_of(a=(3, torch.conj), b=(2, torch.conj_physical), c=(1, torch.clone))

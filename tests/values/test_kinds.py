@@ -153,6 +153,8 @@ class Cached:
         lambda v: set(v.tolist()),
         lambda v: np.tile(v, 20).tolist(),
         lambda v: [(float(x), 1) for x in np.tile(v, 20)],
+        lambda v: [[float(x), 1] for x in np.tile(v, 20)],
+        lambda v: ... if v[0] == 2 else NotImplemented,
         lambda v: [str(x) for x in np.tile(v, 20)],
         lambda v: dict(enumerate(np.tile(v, 20).tolist())),
         lambda v: io.BytesIO(v.tobytes()),
@@ -228,6 +230,19 @@ def test_float8_and_big_endian_floats_compare_as_floats(dtype):
     assert statuses(lab.tune(tunables)) == {"a": "ok", "b": "ok", "c": "wrong"}
 
 
+def test_the_rows_of_a_long_table_and_the_cells_of_a_frame_are_copied():
+    pd = pytest.importorskip("pandas")
+
+    def grow(table, repeated, frame, series):
+        for cells in table[0], repeated[0], repeated[1], frame["x"][0], series[0]:
+            cells.append(1)
+
+    cells = [[[] for _ in range(50)], [[]] * 50, pd.DataFrame({"x": [[]]}), pd.Series([[]])]
+    lab = Lab()
+    assert lab.runs(lab.set_of(a=(2, grow), b=(1, grow)), *cells)[-1] == "b"
+    assert [cells[0][0], cells[1][0], cells[2]["x"][0], cells[3][0]] == [[1], [1, 1], [1], [1]]
+
+
 def test_a_long_list_of_numbers_is_one_value_to_the_tuner():
     assert len(list(walk(([1.0] * 100_000, [(1, 2)] * 100_000), "inputs"))) == 3
 
@@ -260,7 +275,9 @@ def test_any_host_array_is_on_the_cpu():
     assert get_device(Wrapper(ramp())) is get_device(Convertible()) is get_device("cpu")
 
 
-@pytest.mark.parametrize("name", [*HOLDERS.keys() - {"wrapper", "pointer", "ctypes", "user list"}])
+@pytest.mark.parametrize(
+    "name", sorted(HOLDERS.keys() - {"wrapper", "pointer", "ctypes", "user list"})
+)
 def test_a_recorded_miss_gives_a_value_of_the_same_type_and_size(name):
     holder = HOLDERS[name]()
     value = holder.make([101, 102, 103])

@@ -42,7 +42,7 @@ def toolchain() -> str:
     """
     major, rest = divmod(checked(driver.cuDriverGetVersion()), 1000)
     versions = {"driver": f"{major}.{rest // 10}"} | {x: _package_version(x) for x in _MODULES}
-    for name, read in ("nvvm", _nvvm_version), ("nvjitlink", _nvjitlink_version):
+    for name, read in ("nvvm", nvvm_version), ("nvjitlink", _nvjitlink_version):
         try:
             versions[name] = read()
         except Exception as error:  # the loaders raise classes of their own
@@ -73,7 +73,8 @@ def _package_version(name: str) -> str:
     return str(importlib.import_module(_MODULES[name]).__version__)
 
 
-def _nvvm_version() -> str:
+@functools.cache
+def nvvm_version() -> str:
     """NVVM's own call gives 2.0 in every release, but the PTX that it writes names the release."""
     nvvm = importlib.import_module("numba.cuda.cudadrv.nvvm")
     library = nvvm.NVVM()

@@ -19,6 +19,7 @@ from numba import cuda
 from numba.cuda import dispatcher
 from numba.cuda.core.compiler_lock import global_compiler_lock
 
+from rudatune.devices.cuda.versions import nvvm_version
 from rudatune.kernels.code_cache import read_code, write_code
 from rudatune.kernels.cuda.elements import Element
 from rudatune.kernels.cuda.parameters import Int64, numba_type
@@ -145,6 +146,5 @@ def _toolchain() -> str:
     digest = hashlib.sha256()
     for path in sorted(Path(__file__).parent.rglob("*.py")):
         digest.update(path.read_bytes())
-    return (
-        f"{digest.hexdigest()} {numba.__version__} {numba_cuda.__version__} {nvjitlink.version()}"
-    )
+    versions = numba.__version__, numba_cuda.__version__, nvvm_version(), nvjitlink.version()
+    return f"{digest.hexdigest()} {versions}"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ from rudatune.tuning.trial.runner import Runner
 from rudatune.values.contents import Contents, contents_of, snapshot
 from rudatune.values.kind import Incomparable
 from rudatune.values.spans import Span, span_of
-from rudatune.values.trees import TooLarge, outer_parts, walk
+from rudatune.values.trees import TooLarge, Tree, outer_parts, walk
 
 _Answer = Comparison | Outcome[Any, *tuple[Any, ...]]  # the latter is for the author's check
 
@@ -180,8 +181,8 @@ class TestCase:
         for path, targets in self._gradient_targets.items():
             if path not in got:
                 return f"{path} does not require gradients: it cuts the autograd graph"
-            if lost := (targets - got[path]) & self.copies.tree.nodes.keys():
-                names = ", ".join(sorted(self.copies.tree.nodes[each].path for each in lost))
+            lost = targets - got[path]
+            if names := lost and ", ".join(_paths_of(lost, self.copies.tree)):
                 return f"{path} passes no gradient to {names}: it cuts the autograd graph"
         return None
 
@@ -214,8 +215,16 @@ def incomparable(what: str) -> Disqualified:
     return Disqualified("unsupported", reason, Cause.INCOMPARABLE)
 
 
+def _paths_of(ids: set[int], tree: Tree) -> Iterator[str]:
+    """Of the inputs, and their modules' parameters. Any other leaf may be a candidate's own."""
+    for path, value, _, _ in tree.nodes.values():
+        is_module = isinstance(value, sys.modules["torch"].nn.Module)
+        named = [(f".{name}", each) for name, each in value.named_parameters()] if is_module else []
+        yield from (path + label for label, each in [("", value), *named] if id(each) in ids)
+
+
 def _gradient_targets(result: Any, inputs: Inputs) -> dict[str, set[int]]:
-    """For each tensor that has an autograd graph: the ids of the inputs that the graph reaches."""
+    """For each tensor that has an autograd graph: the ids of the leaves that it reaches."""
     if (torch := sys.modules.get("torch")) is None:
         return {}
     from rudatune.values.kinds.tensors import gradient_targets

@@ -30,11 +30,16 @@ class Numbers(np.ndarray[Any, Any]):
 
 
 def _item_types(items: Collection[Any]) -> set[type]:
-    """Those of the items, and in place of a tuple those of its items."""
+    """Those of the items, and in place of a tuple or a table's row those of its items."""
     found = set(map(type, items))
-    if found == {tuple}:
+    if found == {tuple} or (found == {list} and _is_table(items)):
         return set(map(type, itertools.chain.from_iterable(items)))
     return found
+
+
+def _is_table(rows: Collection[Any]) -> bool:
+    """Whether it is a list whose rows can be copied one by one, since none is there twice."""
+    return type(rows) is list and len(set(map(id, rows))) == len(rows)
 
 
 def _holds_only_scalars(items: Collection[Any]) -> bool:
@@ -54,13 +59,13 @@ class _Sequence(Kind):
         if not _holds_only_scalars(value):
             return _numbered(value)
         item_types = _item_types(value)
-        is_ragged = type(value[0]) is tuple and len(set(map(len, value))) > 1
+        is_ragged = type(value[0]) in (tuple, list) and len(set(map(len, value))) > 1
         if not is_ragged and all(issubclass(each, _NUMBERS) for each in item_types):
             array = np.array(value)
             is_exact = array.dtype.kind in "biu" or not item_types <= {int, bool}
             if is_exact and not array.dtype.hasobject:
                 return [("[:]", array.view(Numbers))]
-        return [("[:]", Scalars(value))]
+        return [("[:]", Scalars(map(tuple, value) if type(value[0]) is list else value))]
 
 
 class _Tuple(_Sequence):
@@ -74,6 +79,8 @@ class _Tuple(_Sequence):
 
 class _List(_Sequence, MutableContainer):
     def fill(self, container: Any, parts: list[Any]) -> None:
+        if not parts and container and type(container[0]) is list:
+            container[:] = map(list, container)  # a table of scalars
         for index, part in enumerate(parts):
             container[index] = part
 

@@ -23,9 +23,27 @@ def _values(column: Any, label: str) -> Parts:
     return parts
 
 
+def _object_columns(value: Any) -> dict[int, Any]:
+    if isinstance(value, pd.Series):
+        return {0: value.to_numpy()} if value.dtype == object else {}
+    positions = np.flatnonzero(value.dtypes.to_numpy() == np.dtype(object)).tolist()
+    return {position: value.iloc[:, position].to_numpy() for position in positions}
+
+
 class _Frame(Kind):
+    def parts(self, value: Any) -> Parts:
+        """pandas' own copy shares the objects in its cells, such as lists."""
+        return [(f".iloc[:, {at}]", cells) for at, cells in _object_columns(value).items()]
+
     def build(self, like: Any, parts: list[Any]) -> Any:
-        return like.copy(deep=True)
+        built = like.copy(deep=True)
+        for position, cells in zip(_object_columns(like), parts, strict=True):
+            column = pd.Series(cells, like.index, dtype=object)
+            if isinstance(like, pd.Series):
+                built.iloc[:] = column.to_numpy()
+            else:
+                built.isetitem(position, column)
+        return built
 
     def contents(self, value: Any) -> Parts:
         if isinstance(value, pd.Series):

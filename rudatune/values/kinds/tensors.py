@@ -165,11 +165,11 @@ def kind_of_tensor(tensor: Any) -> Kind | None:
 
 
 def gradient_targets(tensor: Any) -> set[int]:
-    """The ids of the inputs whose copies would get a gradient from `tensor`."""
+    """The ids of the leaves that `tensor` passes a gradient to; for a copy, its original's."""
     leaves, seen, pending = [tensor], set(), [tensor.grad_fn]
     while pending:
         if (node := pending.pop()) is not None and node not in seen:
             seen.add(node)
             leaves.append(getattr(node, "variable", None))
             pending += [earlier for earlier, _ in node.next_functions]
-    return {_copied_from[id(leaf)] for leaf in leaves if id(leaf) in _copied_from}
+    return {_copied_from.get(id(leaf), id(leaf)) for leaf in leaves if leaf is not None}

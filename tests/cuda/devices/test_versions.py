@@ -73,7 +73,7 @@ def test_after_an_upgrade_a_result_still_answers_in_strict_and_is_tuned_again(mo
     ],
 )
 def test_parts_that_do_not_fit_are_named(monkeypatch, reopen, warned, compiler, linker, words):
-    monkeypatch.setattr(versions, "_nvvm_version", lambda: compiler)
+    monkeypatch.setattr(versions, "nvvm_version", lambda: compiler)
     monkeypatch.setattr(versions, "_nvjitlink_version", lambda: linker)
     reopen()
     assert [words in warning for warning in warned()] == ([True] if words else [])
