@@ -75,6 +75,7 @@ def test_the_api_page_has_every_public_name_and_setting():
     assert [name for name in names if not re.search(rf"[`.]{name}\b", text)] == []
 
 
+@pytest.mark.slow
 def test_the_softmax_example_tunes_once(tmp_path):
     example = ROOT / "examples" / "softmax.py"
     assert run_python(tmp_path, example).endswith("2 keys tuned, 0 loaded from the store\n")

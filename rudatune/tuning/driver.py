@@ -172,11 +172,21 @@ class Tuning:
                 if (times := self._rounds.next(list(race.live), self._sample)) is not None:
                     race.add_round(times)
                 trials.progress.note(tried=len(trials.tried), racing=len(race.live))
-            elif (winner := race.ranking()[0]) in self._unsampled or trials.check_again(winner):
+            elif self._holds_up(race.ranking()[0]):
                 return
             for name in self._entered & trials.rejected.keys():
                 self._entered.remove(name)
                 race.withdraw(name)
+
+    def _holds_up(self, winner: str) -> bool:
+        """Check the winner again, unless the budget is spent: the tuning that carries on will.
+
+        In the mode `adaptive` that may never come, and a run too many is paid back later.
+        """
+        if winner in self._unsampled or winner == self._trials.checker.reference:
+            return True
+        is_put_off = self._request.settings.mode != "adaptive" and self._is_out_of_budget()
+        return is_put_off or self._trials.check_again(winner)
 
     def _is_out_of_budget(self) -> bool:
         """Asked before each call. An answer of yes ends the tuning."""

@@ -3,7 +3,8 @@
 python -m tests.benchmarks.convolve_passes [--seeds 8] [--passes 100]
 
 A pass is 600 calls whose two lengths are drawn log-uniformly. Each seed starts in a new process
-with an empty cache folder, and SciPy's passes take turns with ours.
+with an empty cache folder, and SciPy's passes come between ours: one in five, and on both sides of
+our first and our last.
 """
 
 import argparse
@@ -57,22 +58,26 @@ def measure(args, seed):
             return tuner.execute("cpu", tunables, (a, b))
 
         one_pass(scipy.signal.convolve, calls)  # its imports and FFT plans
-        turns = [scipy.signal.convolve, tuned]
-        seconds = np.array([[one_pass(fn, calls) for fn in turns] for _ in range(args.passes)])
-    parts = [seconds[0], seconds.sum(axis=0), seconds[-1]]
-    return [ours / theirs for theirs, ours in parts], seconds[0, 0], tuner.stats
+        ours, theirs = [], [one_pass(scipy.signal.convolve, calls)]
+        for number in range(args.passes):
+            ours.append(one_pass(tuned, calls))
+            if number % 5 == 0 or number >= args.passes - 2:
+                theirs.append(one_pass(scipy.signal.convolve, calls))
+    pairs = [(ours[0], theirs[:2]), (np.mean(ours), theirs), (ours[-1], theirs[-2:])]
+    return [own / np.mean(peer) for own, peer in pairs], theirs[0], tuner.stats
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=8)
+    parser.add_argument("--jobs", type=int, default=1, help="seeds to run at once")
     parser.add_argument("--passes", type=int, default=100)
     parser.add_argument("--longest", type=int, default=300_000, help="of the signals")
     parser.add_argument("--widest", type=int, default=20_000, help="of the filters")
     args = parser.parse_args()
     spawn, ratios = multiprocessing.get_context("spawn"), []
     print(f"Our time over SciPy's: the first pass, {args.passes} passes, the last")
-    with concurrent.futures.ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool:
+    with concurrent.futures.ProcessPoolExecutor(args.jobs, spawn, max_tasks_per_child=1) as pool:
         for found, seconds, stats in pool.map(functools.partial(measure, args), range(args.seeds)):
             ratios.append(found)
             print(

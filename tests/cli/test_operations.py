@@ -45,6 +45,7 @@ def test_a_network_has_three_passes_of_batch_8_unless_told_otherwise(cli):
     assert listed("--op", "dgrad", "--max-multiply-adds", "2e8")[0] == 1
 
 
+@pytest.mark.slow
 def test_tuning_a_list_serves_the_calls_that_it_describes(cli):
     convs = written("convs.csv", CONVS)
     first = cli("tune", convs, "--op", "dgrad", "--json", *QUICK).json

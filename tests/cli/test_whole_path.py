@@ -10,6 +10,7 @@ BUILD = (
 )
 
 
+@pytest.mark.slow
 def test_record_tune_export_install_and_run_strictly():
     pytest.importorskip("setuptools", minversion="70.1")
     pytest.importorskip("pip")

@@ -46,6 +46,7 @@ def test_bench_sets_pytorchs_flags_before_it_tunes(tmp_path, monkeypatch):
     assert seen == [True, False]
 
 
+@pytest.mark.slow
 def test_a_miss_recorded_on_a_gpu_is_tuned_there(tmp_path, capsys):
     a = cuda.to_device(np.ones((8, 9), np.float32))[:, 1:]
     b = cuda.to_device(np.ones((8, 8), np.float32))

@@ -28,6 +28,8 @@ def run_pytest(parts, options, environment, jobs, deadline):
         variables = {"RUDATUNE_TEST_EVENTS": str(events)}
         if jobs > 1:  # the processes fill the cores already
             variables |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+        # An outer pytest's variables would make this one take itself for a worker.
+        environment = {k: v for k, v in environment.items() if not k.startswith("PYTEST_XDIST")}
         with log.open("wb") as output:
             status = _run_until(deadline, command, environment | variables, output)
         checks = _read_events(events.read_text(encoding="utf-8"), parts)

@@ -76,6 +76,7 @@ def run_source(folder, files, seconds, **variables):
     ],
     ids=["no GPU", "emulated"],
 )
+@pytest.mark.slow
 def test_it_never_falls_back_on_the_emulator(tmp_path, variables, words):
     finished = gpu_check(tmp_path, **variables)
     assert finished.returncode == 2

@@ -73,7 +73,6 @@ def _package_version(name: str) -> str:
     return str(importlib.import_module(_MODULES[name]).__version__)
 
 
-@functools.cache
 def nvvm_version() -> str:
     """NVVM's own call gives 2.0 in every release, but the PTX that it writes names the release."""
     nvvm = importlib.import_module("numba.cuda.cudadrv.nvvm")

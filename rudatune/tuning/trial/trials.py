@@ -90,7 +90,7 @@ class Trials:
     def check_again(self, name: str) -> bool:
         """One that keeps state, such as a workspace, may be right only on its first run."""
         try:
-            if self._request.spec.checked and name != self.checker.reference:
+            if self._request.spec.checked:
                 self.checker.case.check(self.tried[name])
         except Disqualified as failure:
             failure.reason += " (on a later run than its first)"

@@ -58,6 +58,7 @@ OTHER_SCENARIOS = [
 
 
 @pytest.mark.parametrize("scenario", ["a candidate", *OTHER_SCENARIOS])
+@pytest.mark.slow
 def test_the_candidate_is_named_and_the_next_process_skips_it(run, scenario):
     first = run(scenario)
     assert first.startswith("DeviceLost")
@@ -68,6 +69,7 @@ def test_the_candidate_is_named_and_the_next_process_skips_it(run, scenario):
     assert run(scenario) == "quick 1.0 [('quick', 'ok'), ('slow', 'ok'), ('stray', 'failed')]\n"
 
 
+@pytest.mark.slow
 def test_a_fault_in_the_callers_earlier_work_is_blamed_on_no_candidate(run, cache_dir):
     output = run("the caller")
     assert "CUDA_ERROR_ILLEGAL_ADDRESS" in output

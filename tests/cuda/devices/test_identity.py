@@ -123,6 +123,7 @@ def test_without_numba_cuda_the_cpu_works_and_cuda_says_why(sabotage, reason, tm
     assert "rudatune[cuda]" in output
 
 
+@pytest.mark.slow
 def test_without_a_driver_cuda_points_to_the_emulator(monkeypatch):
     monkeypatch.delenv("_RUDATUNE_EMULATOR", raising=False)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")

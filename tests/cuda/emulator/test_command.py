@@ -84,6 +84,7 @@ def test_a_process_has_one_architecture(emulated):
         emulator.install("sm_60")
 
 
+@pytest.mark.slow
 def test_a_plain_numba_program_runs_though_numpy_has_no_row_stack(run_emulated):
     source = """
         import numpy as np

@@ -31,5 +31,6 @@ MULTIPLY = """
         pytest.param("13.2", "13020 {64.0}", "{64.0}", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_tma_on_a_small_tensor_faults_without_the_patch(run_emulated, driver, patched, unpatched):
     assert run_emulated(MULTIPLY, driver=driver).stdout.splitlines() == [patched, unpatched]

@@ -79,6 +79,7 @@ def test_the_heuristics_example_prints_the_pool_and_what_each_strategy_loses():
     assert rows == ["size", "compute", "memory", "latency"]
 
 
+@pytest.mark.slow
 def test_a_second_process_tunes_nothing_and_compiles_nothing(run_emulated, tmp_path):
     env = {"RUDATUNE_CACHE_DIR": str(tmp_path / "cache"), "RUDATUNE_WORKERS": "1"}
     first, second = (run_emulated(COUNT_COMPILES, env=env) for _ in range(2))
@@ -86,6 +87,7 @@ def test_a_second_process_tunes_nothing_and_compiles_nothing(run_emulated, tmp_p
     assert (second.stdout.strip(), second.stderr.count(":compiling ")) == ("0", 0)
 
 
+@pytest.mark.slow
 def test_prepare_compiles_in_a_process_that_has_no_device(tmp_path):
     prepare = conv_tunables(get_device("cuda"), "dgrad")._spec.find("depthwise[strip=2]").prepare
     key = key_of_conv(conv_task("dgrad", SCENARIOS["depthwise"], "float16"))

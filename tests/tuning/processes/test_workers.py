@@ -204,6 +204,7 @@ def test_ctrl_c_or_a_kill_stops_the_queue_and_leaves_no_worker(scripts, end):
     assert len([*scripts.folder.glob("*.pid")]) == 2
 
 
+@pytest.mark.slow
 def test_a_worker_fills_numbas_disk_cache_for_a_kernel_of_the_main_script(scripts):
     source = """
         import time
@@ -230,6 +231,7 @@ def test_a_worker_fills_numbas_disk_cache_for_a_kernel_of_the_main_script(script
     assert scripts.run(source, env={"NUMBA_CACHE_DIR": str(scripts.folder / "numba")}) == "1 0"
 
 
+@pytest.mark.slow
 def test_a_worker_fills_numbas_disk_cache_for_a_kernel_that_it_makes_itself(scripts):
     source = """
         import time

@@ -108,7 +108,7 @@ def test_clear_losers_leave_early_and_the_close_ones_are_interleaved():
     lab.tune(lab.set_of(hopeless=50, slow=2, a=noisy(1, generator), b=noisy(1.005, generator)))
     assert lab.calls.count("hopeless") == 2
     assert lab.calls.count("slow") <= 3
-    assert lab.calls[-6:] == ["a", "b"] * 3
+    assert lab.calls[-7:-1] == ["a", "b"] * 3  # the last is the winner's second check
 
 
 def test_a_preset_sets_how_much_evidence_is_gathered():
