@@ -52,12 +52,7 @@ def run(tmp_path):
     return run
 
 
-OTHER_SCENARIOS = [
-    pytest.param(name, marks=pytest.mark.slow) for name in ("the reference", "while timed")
-]
-
-
-@pytest.mark.parametrize("scenario", ["a candidate", *OTHER_SCENARIOS])
+@pytest.mark.parametrize("scenario", ["a candidate", "the reference", "while timed"])
 @pytest.mark.slow
 def test_the_candidate_is_named_and_the_next_process_skips_it(run, scenario):
     first = run(scenario)

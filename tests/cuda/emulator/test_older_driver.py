@@ -27,8 +27,8 @@ MULTIPLY = """
     ("driver", "patched", "unpatched"),
     [
         ("13.0", "13000 {64.0}", "[('out of bounds', True)]"),
-        pytest.param("13.1", "13010 {64.0}", "[('out of bounds', True)]", marks=pytest.mark.slow),
-        pytest.param("13.2", "13020 {64.0}", "{64.0}", marks=pytest.mark.slow),
+        ("13.1", "13010 {64.0}", "[('out of bounds', True)]"),
+        ("13.2", "13020 {64.0}", "{64.0}"),
     ],
 )
 @pytest.mark.slow
