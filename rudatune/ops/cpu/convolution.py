@@ -34,7 +34,8 @@ def conv_tunables(conv_pass: ConvPass) -> TunableSet[Any, None, *tuple[Any, ...]
     few_channels = [{"rows": 6, "vectors": 2}, wide_tile]
     families.append(("few_channels", "few_channels.lines:plan_few_channels", few_channels))
     if conv_pass == "forward":
-        families.append(("dot_products", "few_channels.dot_products:plan_dot_products", []))
+        heights = [{"rows": 6}, {"rows": 2}]
+        families.append(("dot_products", "few_channels.dot_products:plan_dot_products", heights))
     if conv_pass == "dgrad":
         families.append(("gemm_col2im", "gemm.col2im:plan_gemm_col2im", []))
         families.append(("blas_col2im", "gemm.col2im:plan_blas_col2im", []))
@@ -105,7 +106,7 @@ def _heuristic(
     if _has_few_channels(conv_pass, key):
         yield from family("few_channels")
     if c_out <= MAX_DOT_PRODUCTS + 1 and c_in >= 8:
-        dot_products = family("dot_products")
+        dot_products = family("dot_products")[:: -1 if taps == 1 else 1]
         yield from dot_products if c_out <= 4 else [*implicit, *dot_products]
     if c_in <= 4 and c_out >= 16:
         yield from col2im

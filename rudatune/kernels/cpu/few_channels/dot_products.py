@@ -12,13 +12,14 @@ from rudatune.kernels.cpu.limits import MAX_DOT_PRODUCTS
 from rudatune.kernels.tasks import ITEMSIZE, ConvTask
 
 
-def plan_dot_products(task: ConvTask, host: Host) -> Kernel:
+def plan_dot_products(task: ConvTask, host: Host, *, rows: int) -> Kernel:
+    """More `rows` reuse the weights more. Fewer read memory in order, which a short sum needs."""
     product = forward_product(task)._replace(b_order=K_IN_COLUMNS_UNPACKED)
     itemsize, columns = ITEMSIZE[task.dtype], product.out.run
     if columns > MAX_DOT_PRODUCTS:
         raise Unsupported(f"it is for up to {MAX_DOT_PRODUCTS} output channels in a group")
     width = next(width for width in (3, 2, 1) if columns % width == 0)
     lanes = host.vector_bytes // itemsize
-    tile = DotTile(itemsize=itemsize, lanes=lanes, rows=4 if width == 3 else 6, width=width)
+    tile = DotTile(itemsize=itemsize, lanes=lanes, rows=min(rows, 12 // width), width=width)
     blocks = BlockSizes(even_block(product.depth, MAX_BLOCK, lanes), columns, ROWS_PER_ITEM)
     return plan_products([product], task.problem.groups, tile, blocks, host)

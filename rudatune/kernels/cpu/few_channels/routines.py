@@ -10,7 +10,7 @@ from rudatune.kernels.cpu.codegen.simd import Code, Int, Variable, Vector
 from rudatune.kernels.cpu.gemm.register_tile import SEGMENT_WORDS, TileArguments
 from rudatune.kernels.cpu.host import CACHE_LINE
 
-PREFETCH_BYTES = 2048  # how far ahead `DotTile` reads
+PREFETCH_BYTES = 4096  # how far ahead `DotTile` reads
 
 
 @attrs.frozen(kw_only=True)
