@@ -15,9 +15,8 @@ _BINDING_VARIABLES = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_A
 def default_thread_count() -> int:
     """The usable cores, or `OMP_NUM_THREADS` if that is fewer, as it is under torchrun."""
     asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
-    with contextlib.suppress(ValueError):
-        if int(asked) >= 1:
-            return min(int(asked), usable_cores())
+    if asked.isdecimal() and int(asked) >= 1:
+        return min(int(asked), usable_cores())
     return usable_cores()
 
 
@@ -26,8 +25,7 @@ def usable_cores() -> int:
     if not hasattr(os, "sched_getaffinity"):
         return os.cpu_count() or 1
     cores = len(os.sched_getaffinity(os.getpid()))  # 0 would mean the calling thread
-    if any(name in os.environ for name in _BINDING_VARIABLES):
-        cores = max(cores, _cores_before_openmp_bound_us(cores, len(sys.modules)))
+    cores = max(cores, _cores_before_openmp_bound_us(cores, len(sys.modules)))
     return max(1, math.ceil(min(cores, cgroup_quota())))
 
 
@@ -37,6 +35,8 @@ def _cores_before_openmp_bound_us(cores_now: int, modules: int) -> int:
 
     The arguments only renew the cached answer, since looking for libraries takes a millisecond.
     """
+    if not any(name in os.environ for name in _BINDING_VARIABLES):
+        return 1
     from threadpoolctl import ThreadpoolController
 
     runtimes = ThreadpoolController().select(user_api="openmp").lib_controllers

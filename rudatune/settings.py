@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import numbers
 import os
@@ -71,7 +72,7 @@ class Settings:
     record: Path | None = None
     shipped: tuple[Traversable, ...] | None = None
 
-    @property
+    @functools.cached_property
     def cache_folder(self) -> Path:
         if self.cache_dir is not None:
             return self.cache_dir

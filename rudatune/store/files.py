@@ -11,7 +11,6 @@ import re
 import stat
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from rudatune.atomic_file import despite_readers, write_atomically
 from rudatune.interrupts import ignoring_file_errors, is_an_alarm
@@ -40,7 +39,7 @@ class FileStore:
 
     def load(self, address: Address) -> Record | None:
         # Strings, since most keys of a new process are missing, and `Path` would double the cost.
-        steps = list(itertools.accumulate([self.folder, *_parts_of(address)], os.path.join))
+        steps = list(itertools.accumulate([str(self.folder), *_parts_of(address)], "{}/{}".format))
         # An NFS client remembers for up to a minute that a name was missing, unless it finds that
         # the name's folder has changed. Opening a folder makes it look.
         if not os.access(steps[-1], os.F_OK):
@@ -190,7 +189,7 @@ def _has_later_format(path: Path) -> bool:
     return False
 
 
-def _parts_of(address: Address) -> list[Any]:
+def _parts_of(address: Address) -> list[str]:
     digest = address.digest
     return ["decisions", _safe_name(address.tuner), digest[:2], f"{digest}.json"]
 

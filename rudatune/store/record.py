@@ -230,8 +230,10 @@ def _doubt_from_json(entry: Any) -> Doubt:
 
 
 def _cause_of(trial: dict[str, Any]) -> Cause | None:
-    if "cause" in trial or trial["status"] not in ("failed", "wrong"):
-        return next((cause for cause in Cause if cause.value == trial.get("cause")), None)
+    if "cause" in trial:
+        return next((cause for cause in Cause if cause.value == trial["cause"]), None)
+    if trial["status"] not in ("failed", "wrong"):
+        return None
     by_prefix = _CAUSES_BY_PREFIX.items()
     return next((cause for words, cause in by_prefix if trial["reason"].startswith(words)), None)
 

@@ -30,6 +30,7 @@ class KeyUse:
     times: dict[str, float] = attrs.field(factory=dict)  # a typical call of each guess so far
     refused: set[str] = attrs.field(factory=set)
     prepared: dict[str, float] = attrs.field(factory=dict)  # with the time that each took
+    first_runs: dict[str, float] = attrs.field(factory=dict)  # of those that a budget cut off
     answering: str = ""
     seconds: float = 0.0  # of a typical call of the one `answering`; 0 until it has been timed
     gain: float = 0.0  # the share of `seconds` that a tuning would save
@@ -56,8 +57,13 @@ class KeyUse:
         return {*self.prepared, *self.times}
 
     @property
+    def expected_seconds(self) -> float:
+        """Of all its calls to come."""
+        return HORIZON * self.calls * self.seconds
+
+    @property
     def expected_saving(self) -> float:
-        return HORIZON * self.calls * self.seconds * self.gain
+        return self.expected_seconds * self.gain
 
 
 class Account:
@@ -91,16 +97,12 @@ class Account:
     def should_tune(self, use: KeyUse) -> bool:
         """Whether the key's calls have earned a tuning, and the credit is there to begin it.
 
-        Credit is held back for the waiting key with the largest expected saving.
+        Credit is held back for the waiting key that would save the most for its cost.
         """
-        if not self._has_earned(use):
+        if self._payback(use) <= 1:
             return False
         best, credit = self._best_waiting, self.credit
-        if (
-            best is None
-            or best.expected_saving <= use.expected_saving
-            or not self._has_earned(best)
-        ):
+        if best is None or self._payback(best) <= self._payback(use):
             self._best_waiting = use
         else:
             credit = max(credit - self._least_cost(best), SMALL_SHARE * credit)
@@ -112,6 +114,8 @@ class Account:
     def _cost(self, use: KeyUse, runs: float) -> float:
         return runs * use.seconds + use.compile_seconds + FIXED_COST * self.review_seconds
 
-    def _has_earned(self, use: KeyUse) -> bool:
-        cost = self._cost(use, (use.runs or self.usual_runs).whole)
-        return use.calls >= use.least_calls and use.expected_saving > cost
+    def _payback(self, use: KeyUse) -> float:
+        """The expected saving over the cost of tuning; 0 if the key may not be tuned yet."""
+        if use.calls < use.least_calls or not use.seconds:
+            return 0.0
+        return use.expected_saving / self._cost(use, (use.runs or self.usual_runs).whole)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from rudatune.errors import TuningError, Unsupported
@@ -20,6 +20,7 @@ from rudatune.results.request import Request
 from rudatune.tunable import AnyTunable
 from rudatune.tuner.account import Account, KeyUse
 from rudatune.tuner.allowance import Allowance
+from rudatune.tuning.driver import FIRST_RUN_ONLY
 from rudatune.tuning.select.selection import Selection
 from rudatune.tuning.select.shortlist import Guess, guess, without_compiles
 
@@ -49,7 +50,7 @@ class TimedRoute:
         self._overhead, self._timer = request.settings.overhead, request.device._backend.timer()
         self._seconds_to_review = review_seconds / REVIEW_SHARE
         self._is_new_guess = bool(self._use.times) and not self._use.seconds
-        self._find = functools.cache(request.spec.find)
+        self._found: dict[str, AnyTunable | None] = {}  # finding a space's configuration is slow
 
     def needs_review(self) -> bool:
         """Whether the key may be tuned now, or other keys' results may give a better guess."""
@@ -72,7 +73,9 @@ class TimedRoute:
     def _run(self, stream: object, *inputs: Any) -> Any:
         use, reasons = self._use, {}
         for name in self.names:
-            if (tunable := self._find(name)) is None:
+            if name not in self._found:
+                self._found[name] = self._spec.find(name)
+            if (tunable := self._found[name]) is None:
                 continue
             try:
                 result, seconds = self._timer.run(tunable.fn, inputs, stream)
@@ -136,6 +139,9 @@ class Review:
 
     def note_result(self, entry: Entry) -> None:
         self._entry, self._started = entry, self._clock()
+        for trial in entry.record.trials:
+            if trial.seconds and trial.reason == FIRST_RUN_ONLY:
+                self._use.first_runs[trial.name] = trial.seconds
         self._predictors.get(self._request, limit=0)
         self._guess = self._choose()
 
@@ -162,7 +168,8 @@ class Review:
             guessed = without_compiles(request, guessed, self._predictor, use.compiled)
             guessed = _by_own_times(guessed, use)
         use.switch_to(next((name for name in guessed.names if name not in use.refused), ""))
-        use.gain = _gain(guessed.forecast, use.answering)
+        beaten = entry.record.sources.keys() if entry and entry.is_current(request) else ()
+        use.gain = _gain(guessed.forecast, use.answering, beaten)
         return guessed
 
     def _compile(self, planned: list[AnyTunable]) -> bool:
@@ -202,9 +209,9 @@ def _by_own_times(guessed: Guess, use: KeyUse) -> Guess:
     return guessed
 
 
-def _gain(forecast: Forecast | None, name: str) -> float:
+def _gain(forecast: Forecast | None, name: str, beaten: Collection[str]) -> float:
     """The neighbours' gain over this candidate. The prior counts as one more key."""
-    if forecast is None or not forecast.tuned_keys or (gain := forecast.gain(name)) is None:
+    if forecast is None or not forecast.tuned_keys or (gain := forecast.gain(name, beaten)) is None:
         return PRIOR_GAIN
     keys = min(forecast.tuned_keys, MOST_EVIDENCE if forecast.is_near else FAR_EVIDENCE)
     return (keys * gain + PRIOR_GAIN) / (keys + 1)

@@ -11,6 +11,7 @@ from rudatune.tunable import AnyTunable
 from rudatune.tuner.account import Account, KeyUse, Runs
 from rudatune.tuning.select.selection import Selection
 from rudatune.tuning.select.shortlist import narrow
+from rudatune.tuning.timing.race import PRESETS
 
 SHORTLIST = 3
 RUNS_PER_CANDIDATE = 3
@@ -19,6 +20,8 @@ FIRST_KEYS = 3
 SLOW = 4.0  # a candidate with this slowdown leaves a race after two runs
 UNKNOWN_SLOWDOWN = 1.5  # of a candidate that has never run, against the guess
 COMPILED_AHEAD = 8  # candidates; any more are compiled within the tuning's budget
+REFINE_SHARE = 0.01  # of the key's calls to come: about what settling a close race can save
+PREDICTED_SLOW = 2.0
 LONG_RUN = 5  # as a multiple of a review: so long that the host's delays do not count
 
 
@@ -27,7 +30,7 @@ class Allowance:
 
     Slow candidates that do not fit are postponed, and the budget may cut off others. The record is
     then unfinished, its winner becomes the guess, and a later tuning carries on. `request` has the
-    settings for the tuning.
+    settings for the tuning, and `policy` those for its race.
     """
 
     def __init__(
@@ -44,6 +47,10 @@ class Allowance:
         self._predictor, self._account = predictor, account
         self._forecast = predictor.forecast(request)
         self._limit = min(account.credit, use.expected_saving)
+        self.policy = PRESETS[settings.preset]
+        if settings.preset == "fast":
+            seconds = min(REFINE_SHARE * use.expected_seconds, self.policy.refine_seconds)
+            self.policy = attrs.evolve(self.policy, refine_seconds=seconds, overtime=1)
 
     def fix_budget(self) -> float:
         """The credit as it is now, or the setting `budget` if that is less."""
@@ -58,9 +65,12 @@ class Allowance:
         narrow(selection, self.request, self._predictor, guessed=use.answering)
         # One that has run for this key, or is as slow as predicted, was not held up by a compile.
         long_run = LONG_RUN * self._account.review_seconds
-        selection.first_run_counts_from = dict.fromkeys(use.times, long_run)
-        if self._forecast and reference.name in self._forecast.hopeless:
-            selection.first_run_counts_from.setdefault(reference.name, long_run + 2 * use.seconds)
+        predicted = self._forecast.slowdowns if self._forecast else {}
+        slow = [name for name in predicted if self._slowdown_of(name) > PREDICTED_SLOW]
+        selection.first_run_counts_from = {
+            **dict.fromkeys(slow, long_run + PREDICTED_SLOW * use.seconds),
+            **dict.fromkeys([*use.times, *use.first_runs], long_run),
+        }
 
         rivals = {each.name: each for each in selection.listed}
         needed = {reference.name: reference} | {each.name: each for each in history.passed[:1]}
@@ -103,6 +113,8 @@ class Allowance:
         slowdowns = self._forecast.slowdowns if self._forecast else {}
         if name in use.times:
             return use.times[name] / seconds
+        if name in use.first_runs:
+            return use.first_runs[name] / seconds
         if name in slowdowns:
             return slowdowns[name] / slowdowns.get(use.answering, 1.0)
         first_run = self._predictor.first_run_seconds(name, seconds)

@@ -28,6 +28,7 @@ from rudatune.tuning.driver import Tuning
 from rudatune.tuning.select.catalog import untuned_choices
 from rudatune.tuning.select.selection import Selection
 from rudatune.tuning.select.shortlist import guess, narrow, without_compiles
+from rudatune.tuning.timing.race import PRESETS
 from rudatune.tuning.trial.evidence import has_better_evidence
 from rudatune.tuning.trial.failures import describe_error, is_out_of_memory
 from rudatune.tuning.trial.global_state import leaving_no_trace
@@ -223,6 +224,7 @@ class MissPath:
         elif settings.shortlist is not None or selection.is_searched:
             narrow(selection, request, self.predictors.get(request))
         backend = request.device._backend
+        policy = allowance.policy if allowance else PRESETS[settings.preset]
         with (
             leaving_no_trace(),
             backend.stopwatch(request.stream, request.inputs, settings.cold_cache) as stopwatch,
@@ -232,7 +234,8 @@ class MissPath:
                 inputs = trial_inputs(request, lock)
                 trials = Trials(request, inputs, budget, stopwatch, lock, self._warn)
                 trials.preparer.skip(allowance.use.prepared if allowance else {})
-                record = Tuning(request, history, selection, trials, budget, stopwatch).run()
+                tuning = Tuning(request, history, selection, trials, budget, stopwatch, policy)
+                record = tuning.run()
             except ContextLost as lost:
                 self._save(request, history.extended(lost.verdicts), "tuned")  # a restart skips it
                 raise DeviceLost(

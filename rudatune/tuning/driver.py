@@ -17,7 +17,7 @@ from rudatune.tunable import AnyTunable
 from rudatune.tuning.budget import Budget
 from rudatune.tuning.select.catalog import family_of, guesses, registration_order
 from rudatune.tuning.select.selection import Selection
-from rudatune.tuning.timing.race import PRESETS, Race
+from rudatune.tuning.timing.race import Policy, Race
 from rudatune.tuning.timing.rounds import Rounds
 from rudatune.tuning.trial.trials import ContextLost, Trials
 
@@ -41,10 +41,11 @@ class Tuning:
         trials: Trials,
         budget: Budget,
         stopwatch: Stopwatch,
+        policy: Policy,
     ) -> None:
         self._request, self._history, self._selection = request, history, selection
         self._trials, self._budget = trials, budget
-        self._race = Race(PRESETS[request.settings.preset])
+        self._race = Race(policy)
         self._rounds = Rounds(stopwatch)
         self._entered: set[str] = set()  # in the race
         self._unsampled: set[str] = set()  # entered with the time of their first run

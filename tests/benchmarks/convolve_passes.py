@@ -3,8 +3,8 @@
 python -m tests.benchmarks.convolve_passes [--seeds 8] [--passes 100]
 
 A pass is 600 calls whose two lengths are drawn log-uniformly. Each seed starts in a new process
-with an empty cache folder, and SciPy's passes come between ours: one in five, and on both sides of
-our first and our last.
+with an empty cache folder. In the first pass, the last and every fifth, SciPy makes the same calls,
+taking turns with us in blocks, so that a slow period of the machine slows both.
 """
 
 import argparse
@@ -20,6 +20,7 @@ import scipy.signal
 from rudatune import LocalTuner, Tunable, TunableSet, anchor
 
 CALLS = 600
+BLOCK = 60  # calls; far more than SciPy keeps FFT plans for, so neither side plans for the other
 
 
 def convolutions():
@@ -37,6 +38,13 @@ def one_pass(convolve, calls):
     for a, b in calls:
         convolve(a, b)
     return time.perf_counter() - started
+
+
+def in_turns(sides, calls):
+    """One pass of each side. Each is half a pass ahead of the other, so they share no warm data."""
+    blocks = [calls[start : start + BLOCK] for start in range(0, len(calls), BLOCK)]
+    ahead = blocks[len(blocks) // 2 :] + blocks[: len(blocks) // 2]
+    return np.sum([[*map(one_pass, sides, pair)] for pair in zip(blocks, ahead, strict=True)], 0)
 
 
 def measure(args, seed):
@@ -58,13 +66,16 @@ def measure(args, seed):
             return tuner.execute("cpu", tunables, (a, b))
 
         one_pass(scipy.signal.convolve, calls)  # its imports and FFT plans
-        ours, theirs = [], [one_pass(scipy.signal.convolve, calls)]
+        ours, theirs = [], []
         for number in range(args.passes):
-            ours.append(one_pass(tuned, calls))
-            if number % 5 == 0 or number >= args.passes - 2:
-                theirs.append(one_pass(scipy.signal.convolve, calls))
-    pairs = [(ours[0], theirs[:2]), (np.mean(ours), theirs), (ours[-1], theirs[-2:])]
-    return [own / np.mean(peer) for own, peer in pairs], theirs[0], tuner.stats
+            if number % 5 == 0 or number == args.passes - 1:
+                own, peer = in_turns([tuned, scipy.signal.convolve], calls)
+                theirs.append(peer)
+            else:
+                own = one_pass(tuned, calls)
+            ours.append(own)
+    ratios = [ours[0] / theirs[0], np.mean(ours) / np.mean(theirs), ours[-1] / theirs[-1]]
+    return ratios, theirs[0], tuner.stats
 
 
 def main():

@@ -1,5 +1,7 @@
 """A new tuner's first look-up with 100,000 stored decisions, against one with 100.
 
+Then the mode `predict` on the larger store: its first miss, which reads the store, and later ones.
+
 python -m tests.benchmarks.store_lookup
 """
 
@@ -39,6 +41,16 @@ def look_up(folder, key):
     return seconds
 
 
+def predict(folder, key_count):
+    tuner, seconds = LocalTuner("lookup", mode="predict", cache_dir=folder), []
+    for key in range(key_count, key_count + LOOKUPS):
+        start = time.perf_counter()
+        tuner.execute("cpu", TUNABLES, (key,))
+        seconds.append(time.perf_counter() - start)
+    assert tuner.lookup("cpu", TUNABLES, (key,)).source == "predicted"
+    return seconds[0], statistics.median(seconds)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--decisions", type=int, default=100_000)
@@ -52,11 +64,13 @@ def main():
             [look_up(folder, generator.randrange(count)) for folder, count in folders.items()]
             for _ in range(LOOKUPS)
         ]
+        first, later = predict(Path(root, "1"), counts[1])
     few, many = map(statistics.median, zip(*rounds, strict=True))
     print(
         f"a look-up takes {few * 1e6:.0f} us among {counts[0]:,} decisions "
         f"and {many * 1e6:.0f} us among {counts[1]:,}: {many / few:.2f} times as long"
     )
+    print(f"the first predicted miss takes {first:.1f} s, and later ones {later * 1e6:.0f} us")
 
 
 if __name__ == "__main__":

@@ -105,6 +105,27 @@ def test_a_candidate_that_is_predicted_hopeless_is_not_run():
     assert "hopeless" not in lab.calls
 
 
+def test_a_candidate_whose_one_run_spends_the_budget_is_not_run_again_and_again():
+    lab = SizedLab(mode="adaptive")
+    tunables = lab.crossing(lab.sized("erratic", lambda size: 200 if size == 724 else 3))
+    lab.tune_all(tunables)
+    lab.calls.clear()
+    call(lab, tunables, [724] * 8000)
+    assert 1 <= lab.calls.count("erratic") <= 2
+
+
+def test_a_close_race_is_not_refined_for_more_than_it_can_save():
+    lab, noise = SizedLab(mode="adaptive", overhead=10), np.random.default_rng(0)
+    tunables = TunableSet(key_of)
+    for name in ("reference", "twin"):
+        tunables = tunables.with_(lab.sized(name, lambda size: noise.uniform(3, 4)))
+    for size in (8**power for power in range(1, 9)):
+        lab.calls.clear()
+        while (decision := lab.lookup(tunables, size)) is None or decision.source != "tuned":
+            call(lab, tunables, [size])
+        assert lab.calls.count("twin") <= 6
+
+
 @pytest.mark.parametrize("announced", [True, False])
 def test_a_kernel_that_needs_a_long_compile_is_no_guess_until_calls_have_paid_for_it(announced):
     author = SizedLab()

@@ -9,6 +9,7 @@ they would spin on into the caller's work.
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -60,8 +61,8 @@ class Model:
                 self._names.append(name)
         numbers = np.array([self._numbers[name] for name in (*seconds, *refused)], np.int32)
         times = np.maximum([*seconds.values(), *[math.nan] * len(refused)], 1e-12)
-        slowdowns = (times / times[: len(seconds)].min()).astype(np.float32)
-        group.add(Row(key, label, features, numbers, slowdowns, is_complete))
+        losses = _loss(times / times[: len(seconds)].min())
+        group.add(Row(key, label, features, numbers, losses, is_complete))
         self._groups[features.structure] = group
 
     def forecast(self, key: str) -> Forecast | None:
@@ -85,11 +86,7 @@ class _Losses(NamedTuple):
 
 
 class Forecast:
-    """What a key's neighbours say about it. Each part is worked out when it is first asked for.
-
-    A candidate's loss on a key is about its slowdown less 1 near the best, and grows slowly far
-    from it, so that the hopeless candidates do not drive the fit.
-    """
+    """What a key's neighbours say about it. Each part is worked out when it is first asked for."""
 
     def __init__(self, table: Table, key: str, features: Features, names: Sequence[str]) -> None:
         self._table, self._features, self._all_names = table, features, names
@@ -126,7 +123,7 @@ class Forecast:
         """The candidates that passed on a neighbour, best first. Those likely to refuse go last."""
         losses = self._losses
         order = np.lexsort((self._expected, losses.refusal_chances > LIKELY_REFUSAL))
-        return [losses.names[column] for column in order.tolist()]
+        return list(map(losses.names.__getitem__, order.tolist()))
 
     def covering_order(self, beside: str) -> Iterator[str]:
         """The best guess, then each time the one that most improves on those before it.
@@ -150,14 +147,21 @@ class Forecast:
         typical = _slowdown(self._average(self._losses.values))
         return dict(zip(self._losses.names, typical.tolist(), strict=True))
 
-    def gain(self, name: str) -> float | None:
-        """The share of this candidate's time that the winner saved on the nearest keys."""
-        names, values, is_timed, _ = self._losses
+    def gain(self, name: str, beaten: Collection[str] = ()) -> float | None:
+        """The share of this candidate's time that a tuning is expected to save.
+
+        Those that it has already `beaten` on this key can save nothing.
+        """
+        names, values, _, _ = self._losses
         if name not in names:
             return None
-        column = names.index(name)
-        weights = self._weights * is_timed[:, column]
-        return float((weights * (1 - 1 / _slowdown(values[:, column]))).sum() / weights.sum())
+        best = values[:, [each == name or each not in beaten for each in names]].min(axis=1)
+        losses = values[:, names.index(name)] - best
+        # The regression overstates it at the edge of the known keys, and the average within them.
+        loss = min(
+            (weights * losses).sum() for weights in (self._regression_weights, self._weights)
+        )
+        return 1 - 1 / float(_slowdown(np.maximum(loss, 0)))
 
     @functools.cached_property
     def hopeless(self) -> frozenset[str]:
@@ -203,32 +207,41 @@ class Forecast:
     @functools.cached_property
     def _losses(self) -> _Losses:
         rows = [self._table.rows[place] for place in self._neighbours.tolist()]
-        numbers = np.concatenate([row.candidates for row in rows])
-        slowdowns = np.concatenate([row.slowdowns for row in rows])
-        owners = np.repeat(np.arange(len(rows)), [len(row.candidates) for row in rows])
+        numbers = np.concatenate([row.candidates for row in rows], dtype=np.intp)
+        losses = np.concatenate([row.losses for row in rows])
         has_passed = np.zeros(len(self._all_names), bool)
-        has_passed[numbers[slowdowns >= 1]] = True
-        names = [self._all_names[number] for number in has_passed.nonzero()[0].tolist()]
+        has_passed[numbers.compress(losses >= 0)] = True
+        names = list(itertools.compress(self._all_names, has_passed.tolist()))
         columns = has_passed.cumsum() * has_passed  # those that only refused share column 0
         grid = np.full((len(rows), len(names) + 1), np.inf, np.float32)
-        grid[owners, columns[numbers]] = 0.5 * np.log1p(2 * np.log(slowdowns))
-        grid = grid[:, 1:]
-        is_timed, has_refused = grid < np.inf, np.isnan(grid)
-        means = np.where(is_timed, grid, 0).sum(axis=0) / is_timed.sum(axis=0, dtype=np.float32)
-        values = np.where(is_timed, grid, np.maximum(means, LEAST_LOSS))
+        starts = np.arange(0, grid.size, grid.shape[1]).repeat([len(row.losses) for row in rows])
+        grid.reshape(-1)[starts + columns.take(numbers)] = losses  # quicker than two indices
+        values = grid[:, 1:].copy()
+        is_timed, has_refused = values < np.inf, np.isnan(values)
+        means = values.sum(axis=0, where=is_timed) / is_timed.sum(axis=0, dtype=np.float32)
+        np.copyto(values, np.maximum(means, LEAST_LOSS), where=~is_timed)
         chances = self._average(has_refused) / self._average(has_refused | is_timed)
         return _Losses(names, values, is_timed, chances)
 
     @functools.cached_property
     def _expected(self) -> Floats:
         """Each candidate's loss on this key: the mean of the Gaussian process."""
-        table, values = self._table, self._losses.values
+        return np.asarray(np.einsum("k,kc->c", self._regression_weights, self._losses.values))
+
+    @functools.cached_property
+    def _regression_weights(self) -> Floats:
+        table = self._table
         points = table.points[:, self._neighbours]
         covariance = np.exp(-table.distances(points[:, :, None], points[:, None, :]))
         covariance.flat[:: len(covariance) + 1] += NOISE
         weights = np.linalg.solve(covariance, np.exp(-self._distances[self._neighbours]))
         weights += (1 - weights.sum()) / len(weights)  # the rest goes to the neighbours' mean
-        return np.asarray(np.einsum("k,kc->c", weights, values))
+        return np.asarray(weights)
+
+
+def _loss(slowdowns: NDArray[Any]) -> Floats:
+    """The slowdown less 1 near the best. Far from it, it grows too slowly to drive the fit."""
+    return np.asarray(0.5 * np.log1p(2 * np.log(slowdowns)), np.float32)
 
 
 def _slowdown(losses: Floats) -> Floats:

@@ -27,7 +27,7 @@ class Row(NamedTuple):
     label: str
     features: Features
     candidates: NDArray[np.int32]
-    slowdowns: Floats  # against its fastest candidate; NaN is a refusal
+    losses: Floats  # against its fastest candidate; NaN is a refusal
     is_complete: bool
 
 

@@ -26,7 +26,6 @@ OUTLIER_RATIO = 6.0  # a residual this many times the median is an outlier, not 
 PAUSE = 0.35  # a log time this far above the candidate's usual ones is a pause, never noise
 PAUSE_SECONDS = (0.001, 0.02)  # the usual range of a scheduler's time slice
 ALL_PAUSED_CHANCE = 0.003  # below this, a candidate's slow runs are not put down to pauses
-OVERTIME_FACTOR = 3  # an undecided race may run this many times as many rounds
 FEW_RESIDUALS = 6  # with only this many, the noise may be twice its estimate
 
 
@@ -42,6 +41,7 @@ class Policy:
     max_rounds: int
     refine_seconds: float  # once a third of the rounds are run, the race ends after this long
     field_width: int  # round n keeps at most field_width / n candidates, and at least three
+    overtime: int = 3  # an undecided race may run this many times as many rounds
 
 
 PRESETS = {
@@ -150,7 +150,7 @@ class Race:
             return False
         has_time = rounds < policy.max_rounds / 3 or seconds_spent < policy.refine_seconds
         if has_time and rounds < policy.max_rounds:
-            self._last_round = OVERTIME_FACTOR * (rounds + 1)
+            self._last_round = policy.overtime * (rounds + 1)
             return True
         if rounds >= self._last_round:
             return False
