@@ -13,6 +13,7 @@ from typing import Any, TypeVar, TypeVarTuple, Unpack
 
 import attrs
 
+from rudatune import fork_guard  # noqa: F401 - a miss imports much, and a fork must wait for that
 from rudatune.decision import Decision
 from rudatune.devices import Device, get_device
 from rudatune.devices.arrays import stream_handle
