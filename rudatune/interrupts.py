@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import signal
+import traceback
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
@@ -35,3 +38,19 @@ def ignoring_file_errors() -> Iterator[None]:
     except OSError as error:
         if is_an_alarm(error):
             raise
+
+
+def is_from_a_signal_handler(error: BaseException) -> bool:
+    """Such as the caller's timeout, which says nothing about the code that it interrupts."""
+    handlers = set()
+    for number in signal.valid_signals():
+        handler = signal.getsignal(number)
+        while isinstance(handler, functools.partial):
+            handler = handler.func
+        if callable(handler):
+            handlers.add(getattr(handler, "__code__", None) or _code_of_call(handler))
+    return any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__))
+
+
+def _code_of_call(handler: object) -> object:
+    return getattr(type(handler).__call__, "__code__", None)

@@ -7,12 +7,14 @@ import contextlib
 import functools
 import math
 import os
+import sys
 import time
 from collections.abc import Callable
 from typing import Any
 from urllib.parse import parse_qs, unquote, urlsplit
 
 from rudatune.decision import printable
+from rudatune.interrupts import is_from_a_signal_handler
 from rudatune.log import log
 
 TIMEOUT_SECONDS = 2.0
@@ -88,19 +90,20 @@ class Server:
         started = time.monotonic()
         try:
             try:
-                reply = client.execute_command(*command)
+                reply = _execute(client, command)
             except (redis.ConnectionError, redis.ResponseError) as error:
                 # After a failover our connections lead to a replica, but its name to the primary.
                 is_replica = "replica" in str(error).lower() or "MASTER" in str(error)
                 if isinstance(error, redis.ResponseError) and not is_replica:
                     raise
                 client.connection_pool.disconnect(inuse_connections=False)
-                reply = client.execute_command(*command)
-        except (redis.RedisError, TypeError, ValueError) as error:  # a URL's bad option shows now
-            self._note_failure(error, started)
-            raise Unavailable from None
-        except BaseException:  # an interrupt: the next command might get this one's reply
-            self._client = self._connect(self._url)
+                reply = _execute(client, command)
+        except BaseException as error:
+            failures = (redis.RedisError, TypeError, ValueError)  # a URL's bad option shows now
+            if isinstance(error, failures) and not is_from_a_signal_handler(error):
+                self._note_failure(error, started)
+                raise Unavailable from None
+            self._client = self._connect(self._url)  # the next command might get this one's reply
             raise
         self._retry_at, self._silent_since = -math.inf, None
         return reply
@@ -175,6 +178,20 @@ class Server:
         self.trouble = printable(f"cannot use {self.name}: {reason.rstrip('.'):.300}")
         if is_first:
             log.warning("%s. Carrying on with the local store.", self.trouble)
+
+
+def _execute(client: Any, command: tuple[object, ...]) -> Any:
+    """redis-py takes any `OSError` for the socket's, also that of a caller's alarm."""
+    handled = sys.exception()  # by the caller, and so not part of this failure
+    try:
+        return client.execute_command(*command)
+    except Exception as error:
+        cause = error.__context__
+        while cause is not None and cause is not handled:
+            if is_from_a_signal_handler(cause):
+                raise cause from None
+            cause = cause.__context__
+        raise
 
 
 def start_daemon(function: Callable[[], None]) -> bool:

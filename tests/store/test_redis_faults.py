@@ -4,6 +4,7 @@ import contextlib
 import json
 import re
 import selectors
+import signal
 import socket
 import threading
 import time
@@ -59,6 +60,25 @@ def test_changes_hold_locally_and_reach_the_server_unasked(server, impatient, ai
         assert Machine("a").winners(1, 2, 3) == ["a", None, "b"]
     wait_until(lambda: fresh_winners(1, 2, 3) == ["a", None, "b"])
     wait_until(lambda: not list(Path("a/redis").glob("*/unsent/*")))
+
+
+@pytest.mark.parametrize("error", [TimeoutError, ConnectionError, ValueError, KeyboardInterrupt])
+def test_a_signal_handlers_error_during_a_read_reaches_the_caller(server, error):
+    def handler(*_):
+        raise error("from the handler")
+
+    machine = Machine("a")
+    assert machine.tunes(1) and Machine("b").tunes(2)
+    before = signal.signal(signal.SIGUSR1, handler)
+    sender = threading.Timer(0.3, signal.pthread_kill, [threading.get_ident(), signal.SIGUSR1])
+    try:
+        with server.paused(), pytest.raises(error, match="from the handler"):
+            sender.start()
+            machine.winners(3)
+    finally:
+        sender.join()
+        signal.signal(signal.SIGUSR1, before)
+    assert machine.winners(2, 3) == ["b", None]
 
 
 def test_the_next_process_sends_what_an_ended_one_could_not(server):

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 from rudatune.decision import Status
 from rudatune.devices.device import Stopwatch
 from rudatune.errors import Unsupported
+from rudatune.interrupts import is_from_a_signal_handler
 from rudatune.store.record import Cause
 from rudatune.tunable import AnyTunable, function_of
 from rudatune.tunable_set import SetSpec
@@ -22,7 +23,6 @@ from rudatune.tuning.trial.copies import Inputs, TrialCopies
 from rudatune.tuning.trial.failures import (
     Disqualified,
     describe_error,
-    is_from_a_signal_handler,
     is_out_of_memory,
 )
 from rudatune.tuning.trial.global_state import RandomState
