@@ -250,8 +250,10 @@ def _environment_texts() -> dict[str, str]:
 
 
 def configured() -> dict[str, Any]:
-    """What `configure` has set."""
-    return dict(_configured)
+    """What `configure` has set, for a child process. A resource in a zip file cannot be sent."""
+    if not _configured.get("shipped"):
+        return dict(_configured)
+    return _configured | {"shipped": [f for f in _configured["shipped"] if isinstance(f, Path)]}
 
 
 def on_change(listener: Callable[[], None]) -> Callable[[], None]:

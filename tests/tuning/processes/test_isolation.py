@@ -6,11 +6,12 @@ import os
 import sys
 import threading
 import time
+import zipfile
 
 import numpy as np
 import pytest
 
-from rudatune import Space, TunableSet, TuningError, Unsupported
+from rudatune import Space, TunableSet, TuningError, Unsupported, configure
 from rudatune.tuning.processes import isolation
 from rudatune.tuning.processes.array_pickle import ArrayPickle
 from tests.scripted import Lab, double, fail, one_key, ramp, refuse, statuses, trial_of
@@ -46,6 +47,18 @@ def test_a_crash_a_hang_and_an_exit_are_failures_and_the_caller_gets_its_answer(
     assert "time limit of 2 s" in trial_of(decision, "hang").reason
     assert "status 3" in trial_of(decision, "leave").reason
     assert len(warned()) == 4
+
+
+def test_a_shipped_file_in_a_zip_does_not_keep_a_child_from_starting(tmp_path, warned):
+    with zipfile.ZipFile(tmp_path / "package.zip", "w") as archive:
+        archive.writestr("tuned.json", '{"format": 1, "decisions": []}')
+    lab = Lab(isolate=True)
+    with (
+        zipfile.ZipFile(archive.filename) as package,
+        configure(shipped=zipfile.Path(package, "tuned.json")),
+    ):
+        assert lab.tune(lab.set_of(slow=3, fast=2)).winner == "fast"
+    assert not warned()
 
 
 def test_isolation_changes_no_ordinary_verdict():
