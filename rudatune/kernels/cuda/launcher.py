@@ -13,8 +13,8 @@ from typing import Any
 from cuda.bindings import driver
 from cuda.core import LaunchConfig, ObjectCode, Stream, launch
 
+from rudatune.devices.cuda_driver import checked
 from rudatune.kernels.cuda.compiler import Variant, cached_cubin
-from rudatune.kernels.cuda.driver_calls import checked
 from rudatune.kernels.cuda.plans import Buffer, Gpu, Launch, LaunchPlan
 from rudatune.kernels.cuda.tensor_maps import encoder
 

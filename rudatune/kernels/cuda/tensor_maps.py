@@ -14,7 +14,7 @@ from typing import Any
 
 from cuda.bindings import driver
 
-from rudatune.kernels.cuda.driver_calls import checked
+from rudatune.devices.cuda_driver import checked
 from rudatune.kernels.cuda.instructions import CHUNK
 from rudatune.kernels.cuda.parameters import round_up
 from rudatune.kernels.cuda.plans import TensorMap

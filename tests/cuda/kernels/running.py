@@ -8,9 +8,9 @@ import pytest
 from cuda.bindings import driver
 from numba import cuda
 
+from rudatune.devices.cuda_driver import checked
 from rudatune.errors import Unsupported
 from rudatune.kernels.cuda.depthwise import plan_depthwise
-from rudatune.kernels.cuda.driver_calls import checked
 from rudatune.kernels.cuda.fallback import plan_conv_fallback, plan_matmul_fallback
 from rudatune.kernels.cuda.gemm.catalog import TILES, gemm_config
 from rudatune.kernels.cuda.gemm.conv_plans import plan_conv

@@ -8,7 +8,7 @@ from cuda.bindings import driver
 from numba import cuda
 
 from rudatune import TuningError, Unsupported, configure, ops
-from rudatune.kernels.cuda.driver_calls import checked
+from rudatune.devices.cuda_driver import checked
 from rudatune.ops.convolution import conv_call
 from rudatune.ops.cuda import candidates
 from rudatune.ops.dispatch import TUNER
