@@ -2,6 +2,7 @@
 
 import pytest
 
+from rudatune import Unsupported
 from rudatune.kernels.cuda import compiler
 from rudatune.kernels.cuda.gemm.catalog import TILES, gemm_config
 from rudatune.kernels.cuda.gemm.conv_plans import conv_variant
@@ -51,3 +52,10 @@ def test_tma_compiles_with_no_stack_for_devices_that_the_emulator_lacks(arch):
     config = gemm_config("simple_tma_mma", usual_tile("simple_tma_mma"))
     variant = conv_variant(machine_code.gpu(arch), config, "dgrad", 2, "float16", tf32=False)
     assert machine_code.resources(compiler.compile_cubin(variant).image).stack_bytes == 0
+
+
+def test_the_wgrad_tile_that_would_spill_its_taps_is_refused():
+    config = gemm_config("simple_tma_mma", max(TILES["simple_tma_mma"], key=lambda tile: tile.n))
+    assert conv_variant(machine_code.gpu(90), config, "wgrad", 2, "float16", tf32=False)
+    with pytest.raises(Unsupported, match="registers"):
+        conv_variant(machine_code.gpu(90), config, "wgrad", 2, "float32", tf32=True)

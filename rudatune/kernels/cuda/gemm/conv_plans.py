@@ -21,6 +21,7 @@ from rudatune.kernels.tasks import ConvPass, ConvProblem, ConvTask, DType
 # The bits in which an im2col tensor map holds a corner, and a copy a tap, by spatial axes.
 _IM2COL_BITS = {2: 8, 3: 5}
 _IM2COL_MAX_STRIDE = 8
+_MAX_IM2COL_PANELS = 4
 _MAPS: dict[str, Any] = {"forward": maps.ForwardMap, "dgrad": maps.DgradMap, "wgrad": maps.WgradMap}
 
 
@@ -28,7 +29,13 @@ def conv_variant(
     gpu: Gpu, config: GemmConfig, conv_pass: ConvPass, spatial_axes: int, dtype: DType, tf32: bool
 ) -> Gemm:
     index_map = _MAPS[conv_pass](window.kernel_rank(spatial_axes), chunk_length(dtype))
-    return config.variant(gpu, index_map, dtype, tf32)
+    gemm = config.variant(gpu, index_map, dtype, tf32)
+    if conv_pass == "wgrad" and gemm.loader == "tma" and not gemm.warp_specialized:
+        # Each panel's tap stays in registers, beside the accumulators.
+        b = gemm.shared_tiles()[1]
+        if b.line_bytes // b.pitch > _MAX_IM2COL_PANELS:
+            raise Unsupported(f"in {dtype} this tile's taps do not fit a thread's registers")
+    return gemm
 
 
 def plan_conv(gpu: Gpu, config: GemmConfig, task: ConvTask) -> LaunchPlan:
