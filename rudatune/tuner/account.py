@@ -11,7 +11,7 @@ from rudatune.store.record import Address
 
 MAX_KEYS = 4096  # without a finished result, whose calls are counted
 HORIZON = 4.0  # a key is expected to be called this many times as often as it has been
-FIXED_COST = 100  # of a tuning's locks, copies, checks and record, as a multiple of a review
+FIXED_COST = 300  # of a tuning's plan, locks, copies, checks and record, in shortest reviews
 SMALL_SHARE = 0.1  # of the credit: a tuning this cheap need not wait for a better one
 
 

@@ -98,6 +98,7 @@ def draw_chart(data, seeds, path):
             panel.loglog(calls[9:], geometric_mean(ratios, axis=0)[9:], label=label)
         panel.set(title=recorded.name, xlabel="calls", ylabel="total time, over untuned")
         panel.yaxis.set_major_formatter("{x:g}")
+        panel.yaxis.set_minor_formatter("")
     panel.legend()
     figure.savefig(path, dpi=100)
 

@@ -14,6 +14,10 @@ class Features(NamedTuple):
     sizes: tuple[float, ...]  # in octaves
     kinds: tuple[str, ...]
 
+    @property
+    def mean_size(self) -> float:
+        return sum(self.sizes) / max(len(self.sizes), 1)
+
 
 def features_of(key: str) -> Features:
     """`key` is the JSON that a record's address holds."""

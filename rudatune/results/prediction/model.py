@@ -37,6 +37,7 @@ class Model:
         self._names: list[str] = []
         self._numbers: dict[str, int] = {}
         self._groups: dict[str, Group] = {}
+        self._latest: dict[str, Forecast] = {}  # one miss asks about its key several times
 
     def add(
         self,
@@ -63,17 +64,18 @@ class Model:
         times = np.maximum([*seconds.values(), *[math.nan] * len(refused)], 1e-12)
         losses = _loss(times / times[: len(seconds)].min())
         group.add(Row(key, label, features, numbers, losses, is_complete))
-        self._groups[features.structure] = group
+        self._groups[features.structure], self._latest = group, {}
 
     def forecast(self, key: str) -> Forecast | None:
         """From the other keys alone. `None` if none of them has this key's structure."""
-        if not self._groups:
-            return None
+        if not self._groups or key in self._latest:
+            return self._latest.get(key)
         features = features_of(key)
         group = self._groups.get(features.structure)
         if group is None or len(group.rows) <= (key in group.rows):
             return None
-        return Forecast(group.table(), key, features, self._names)
+        self._latest = {key: Forecast(group.table(), key, features, self._names)}
+        return self._latest[key]
 
 
 class _Losses(NamedTuple):
@@ -91,13 +93,17 @@ class Forecast:
     def __init__(self, table: Table, key: str, features: Features, names: Sequence[str]) -> None:
         self._table, self._features, self._all_names = table, features, names
         self._own_row = [table.places[key]] if key in table.places else []
-        self._octaves = np.abs(table.sizes - np.array(features.sizes, np.float32)[:, None])
+        sizes = np.array([*features.sizes, features.mean_size], np.float32)
+        self._octaves = np.abs(table.sizes - sizes[:, None])
         for place in self._own_row:
             self._octaves[:, place] = np.inf
 
     @functools.cached_property
     def is_near(self) -> bool:
-        """Whether each of the key's kinds was seen, and each number is within reach of one seen."""
+        """Whether each of the key's kinds was seen, and each number is within reach of one seen.
+
+        So must their mean be: long signals and long filters say little about both at once.
+        """
         pairs = zip(self._features.kinds, self._table.kinds, strict=True)
         is_within_reach = self._octaves.min(axis=1).max(initial=0) <= REACH_OCTAVES
         return bool(is_within_reach) and all(kind in known for kind, known in pairs)
@@ -173,10 +179,11 @@ class Forecast:
         names, values, is_timed, _ = self._losses
         nearest = is_timed & (is_timed.cumsum(axis=0) <= 3)
         least = _slowdown(np.where(nearest, values, np.inf).min(axis=0))
-        closest = values[is_timed.argmax(axis=0), np.arange(len(names))]
+        first_timed = is_timed.argmax(axis=0)
+        closest = values[first_timed, np.arange(len(names))]
         is_worsening = closest > 1.3 * values.mean(axis=0)
-        octaves = self._octaves[:, self._neighbours[0]].max(initial=0)
-        is_hopeless = least > HOPELESS_SLOWDOWN * 2 ** min(float(octaves) / 2, 64)
+        octaves = self._octaves[:, self._neighbours].max(axis=0, initial=0)[first_timed]
+        is_hopeless = least > HOPELESS_SLOWDOWN * 2 ** np.minimum(octaves, 64)
         is_hopeless |= is_worsening & (_slowdown(closest) > HOPELESS_SLOWDOWN) & (not self.is_near)
         return frozenset(names[column] for column in np.flatnonzero(is_hopeless).tolist())
 

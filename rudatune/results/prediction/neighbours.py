@@ -65,15 +65,16 @@ class Table:
         self.rows = rows
         self.places = {row.key: place for place, row in enumerate(rows)}
         self.is_complete = np.array([row.is_complete for row in rows])
-        self.sizes = np.array([row.features.sizes for row in rows], np.float32).T.copy()
+        sizes = np.array([row.features.sizes for row in rows], np.float32).T
+        self.sizes = np.vstack([sizes, sizes.sum(0) / max(len(sizes), 1)])  # and their mean
         kinds = list(zip(*(row.features.kinds for row in rows), strict=True))
         self.kinds = [{kind: n for n, kind in enumerate(dict.fromkeys(field))} for field in kinds]
         codes = [[known[k] for k in field] for known, field in zip(self.kinds, kinds, strict=True)]
-        points = np.vstack([self.sizes, self.sizes.sum(0), *codes], dtype=np.float32)
+        points = np.vstack([sizes, sizes.sum(0), *codes], dtype=np.float32)
         spread = points.std(axis=1)
         self._varies = spread > 1e-4
-        self._varies[len(self.sizes)] = True
-        is_size = np.arange(len(points)) <= len(self.sizes)
+        self._varies[len(sizes)] = True
+        is_size = np.arange(len(points)) <= len(sizes)
         self._weights = np.where(is_size, 1 / np.maximum(spread, LEAST_SPREAD), 1)[self._varies]
         self._weights /= len(self._weights)
         self._first_kind = int(is_size[self._varies].sum())

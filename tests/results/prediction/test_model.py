@@ -78,3 +78,20 @@ def test_any_keys_and_times_give_sound_answers(records):
                 assert forecast.hopeless <= set(ranking) <= set("abc")
                 assert forecast.is_novel or forecast.is_near
             model.add(json.dumps(key), seconds, {*"abcd"} - {*seconds}, is_complete=is_complete)
+
+
+def test_a_key_is_far_if_its_numbers_were_seen_only_apart():
+    model = Model()
+    model.add("[100000,10]", {"direct": 1.0, "fft": 2.0})
+    model.add("[10,100000]", {"direct": 1.0, "fft": 2.0})
+    assert model.forecast("[300000,30]").is_near
+    assert not model.forecast("[100000,100000]").is_near
+
+
+def test_keys_that_left_a_candidate_out_do_not_confirm_that_it_is_hopeless():
+    model = Model()
+    model.add("[16]", {"direct": 1.0, "fft": 10.0})
+    assert model.forecast("[32]").hopeless == {"fft"}
+    for size in (32, 64, 128):
+        model.add(f"[{size}]", {"direct": 1.0})
+    assert not model.forecast("[256]").hopeless
