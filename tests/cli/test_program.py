@@ -20,7 +20,8 @@ def test_every_command_has_help(cli, command):
 
 @pytest.mark.parametrize("command", COMMANDS)
 def test_the_manual_names_every_option(cli, command):
-    manual = "".join((ROOT / "docs" / page).read_text() for page in ("cli.md", "fleets.md"))
+    pages = ["emulator.md"] if command == "emulate" else ["cli.md", "fleets.md"]
+    manual = "".join((ROOT / "docs" / page).read_text() for page in pages)
     first_spellings = re.findall(r"^  (--[a-z0-9-]+)", cli(command, "--help").out, re.M)
     assert [option for option in first_spellings if option not in manual] == []
 
