@@ -6,6 +6,7 @@ A child has only the thread that forked. It would inherit the other's locks, and
 from __future__ import annotations
 
 import functools
+import logging  # noqa: F401 - see below
 import os
 import pkgutil
 import sys
@@ -42,6 +43,7 @@ def _imports_for_us(frame: FrameType | None) -> bool:
     return False
 
 
+# The hook registered last runs first. Ours must come before logging's, whose lock imports need.
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=_before_fork, after_in_parent=NO_FORK.release, after_in_child=NO_FORK.release

@@ -20,11 +20,13 @@ class SlowImport:  # NumPy imports this module when a tuning first saves the gen
         if name == "numpy.random" and not started.is_set():
             started.set()
             time.sleep(0.3)
+            sys.modules["logging"].getLogger("as many modules do")
 
 started = threading.Event()
 sys.meta_path.insert(0, SlowImport())
 threading.Thread(target=total, args=(np.ones(8),)).start()
 assert started.wait(60)
+signal.alarm(25)  # sooner than the fork would give up waiting
 if os.fork() == 0:
     signal.alarm(30)
     os._exit(int(total(np.ones(99))))
