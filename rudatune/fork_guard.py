@@ -6,7 +6,7 @@ A child has only the thread that forked. It would inherit the other's locks, and
 from __future__ import annotations
 
 import functools
-import logging  # noqa: F401 - see below
+import logging  # noqa: F401 - so that its fork hook is registered before ours
 import os
 import pkgutil
 import sys
@@ -43,7 +43,8 @@ def _imports_for_us(frame: FrameType | None) -> bool:
     return False
 
 
-# The hook registered last runs first. Ours must come before logging's, whose lock imports need.
+# The hook registered last runs first. Ours must run before logging's takes its lock, or the thread
+# that we wait for would block in `getLogger`.
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=_before_fork, after_in_parent=NO_FORK.release, after_in_child=NO_FORK.release

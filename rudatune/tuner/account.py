@@ -11,7 +11,7 @@ from rudatune.store.record import Address
 
 MAX_KEYS = 4096  # without a finished result, whose calls are counted
 HORIZON = 4.0  # a key is expected to be called this many times as often as it has been
-FIXED_COST = 300  # of a tuning's plan, locks, copies, checks and record, in shortest reviews
+FIXED_COST = 300  # of a tuning apart from its trials, as a multiple of `review_seconds`
 SMALL_SHARE = 0.1  # of the credit: a tuning this cheap need not wait for a better one
 
 
@@ -58,7 +58,7 @@ class KeyUse:
 
     @property
     def expected_seconds(self) -> float:
-        """Of all its calls to come."""
+        """The expected total time of its future calls."""
         return HORIZON * self.calls * self.seconds
 
     @property

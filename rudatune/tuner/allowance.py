@@ -21,7 +21,7 @@ SLOW = 4.0  # a candidate with this slowdown leaves a race after two runs
 UNKNOWN_SLOWDOWN = 1.5  # of a candidate that has never run, against the guess
 COMPILED_AHEAD = 8  # candidates; any more are compiled within the tuning's budget
 REFINE_SHARE = 0.01  # of the key's calls to come: about what settling a close race can save
-PREDICTED_SLOW = 2.0
+PREDICTED_SLOW = 2.0  # beyond this predicted slowdown, a slow first run is not taken for a compile
 LONG_RUN = 5  # as a multiple of a review: so long that the host's delays do not count
 
 
