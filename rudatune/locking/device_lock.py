@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import os
-import queue
 import sys
 import threading
 import time
 from collections.abc import Iterator
 
 from rudatune.store.protocol import Lease
+from rudatune.wakeup import Wakeup
 
 # A candidate may hand work to another thread that itself has to tune. That thread cannot be told
 # from any other, so a holder that sits in one call lends the device. It does so soon if it is seen
@@ -18,9 +18,8 @@ from rudatune.store.protocol import Lease
 LEND_ANYWAY_SECONDS = 20.0
 LONGEST_LOAN_SECONDS = 600.0
 
-# No `Condition`, since an interrupt can land inside its Python code and leave it held.
 _mutex = threading.RLock()
-_waiters: set[queue.SimpleQueue[None]] = set()
+_waiters: set[Wakeup] = set()
 _holders: dict[str, list[DeviceLock]] = {}  # by device: the first holder, then each borrower
 
 
@@ -55,7 +54,7 @@ class DeviceLock:
                 holders.remove(self)
                 if self.heartbeats:  # else two waiters on a taken key would wake each other
                     for waiter in _waiters.copy():
-                        waiter.put(None)
+                        waiter.set()
 
     def heartbeat(self) -> None:
         self.heartbeats += 1
@@ -90,12 +89,11 @@ class DeviceLock:
 
 
 def wait_for_a_release(seconds: float) -> None:
-    _waiters.add(wake := queue.SimpleQueue[None]())
+    _waiters.add(wakeup := Wakeup())
     try:
-        with contextlib.suppress(queue.Empty):
-            wake.get(timeout=seconds)
+        wakeup.wait(seconds)
     finally:
-        _waiters.discard(wake)
+        _waiters.discard(wakeup)
 
 
 def _waits_on_a_thread(thread: int) -> bool:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import os
-import queue
 import threading
 
 from rudatune.store.protocol import Lease
 from rudatune.store.redis_server import Server, Unavailable, start_daemon
+from rudatune.wakeup import Wakeup
 
 LIFE_SECONDS = 10.0
 RENEWALS_PER_LIFE = 5
@@ -36,13 +36,13 @@ class RedisLease:
         self._process = os.getpid()
         self._heartbeats = 0
         self._is_anothers = False  # at the server's last answer
-        self._stop: queue.SimpleQueue[None] | None = None  # there while the key may be ours
+        self._stop: Wakeup | None = None  # there while the key may be ours
         self._sending = threading.Lock()  # so that no renewal follows the release
 
     def acquire(self) -> bool:
         if not self._local.acquire():
             return False
-        self._stop = stop = queue.SimpleQueue[None]()
+        self._stop = stop = Wakeup()
         try:
             self._is_anothers = not self._take_or_renew()
         except Unavailable:  # through a pause, go on waiting for a holder that was seen
@@ -68,7 +68,7 @@ class RedisLease:
         # A forked child must not free what its parent holds.
         if self._stop is not None and self._process == os.getpid():
             with self._sending, contextlib.suppress(Unavailable):
-                self._stop.put(None)
+                self._stop.set()
                 self._server.send("EVAL", _RELEASE, 1, self._name, self._token)
             self._stop = None
         self._local.release()
@@ -77,13 +77,12 @@ class RedisLease:
         arguments = self._token, f":{self._heartbeats}", round(1000 * LIFE_SECONDS)
         return bool(self._server.send("EVAL", _TAKE_OR_RENEW, 1, self._name, *arguments))
 
-    def _renew(self, stop: queue.SimpleQueue[None]) -> None:
+    def _renew(self, stop: Wakeup) -> None:
         per_life = RENEWALS_PER_LIFE
-        while True:
-            with contextlib.suppress(queue.Empty):
-                return stop.get(timeout=LIFE_SECONDS / per_life)
+        while not stop.wait(LIFE_SECONDS / per_life):
             per_life = RETRIES_PER_LIFE
             with self._sending, contextlib.suppress(Unavailable):
-                if stop.empty():
-                    self._take_or_renew()
-                    per_life = RENEWALS_PER_LIFE
+                if stop.wait(0):
+                    return
+                self._take_or_renew()
+                per_life = RENEWALS_PER_LIFE

@@ -9,16 +9,17 @@ from __future__ import annotations
 import contextlib
 import os
 import pickle
-import queue
 import signal
 import subprocess
 import sys
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from typing import IO, Any
 
 from rudatune import settings
+from rudatune.wakeup import Wakeup
 
 START_LIMIT_SECONDS = 120.0
 _POLL_SECONDS = 0.25
@@ -58,7 +59,8 @@ class Child:
             stderr=subprocess.DEVNULL,
             start_new_session=True,  # Ctrl-C is for the parent, which then ends the whole group
         )
-        self._replies: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self._replies: deque[bytes | None] = deque()  # `None` follows the last
+        self._has_replied = Wakeup()
         self._is_set_up = False
         self._closing = threading.Lock()
         try:
@@ -87,12 +89,11 @@ class Child:
         self._send(len(message).to_bytes(8), message)
         started = time.monotonic()
         while limit is None or (left := started + limit - time.monotonic()) > 0:
-            try:
-                reply = self._replies.get(timeout=min(_POLL_SECONDS, left if limit else 1))
-            except queue.Empty:
+            self._has_replied.wait(min(_POLL_SECONDS, left if limit else 1))
+            if not self._replies:
                 while_waiting()
                 continue
-            if reply is not None:
+            if (reply := self._replies.popleft()) is not None:
                 return pickle.loads(reply)
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._process.wait(1)  # for its own exit status, not that of our kill
@@ -126,8 +127,10 @@ class Child:
             # A start-up file may print before the child takes the pipe for itself.
             if any(line.endswith(_READY) for line in pipe):
                 while (reply := _receive(pipe)) is not None:
-                    self._replies.put(reply)
-        self._replies.put(None)
+                    self._replies.append(reply)
+                    self._has_replied.set()
+        self._replies.append(None)
+        self._has_replied.set()
 
 
 def describe_exit(status: int) -> str:

@@ -110,7 +110,7 @@ _BY_BASE: list[tuple[Any, Kind | None]] = [
     ((random.SystemRandom, ctypes.c_void_p), None),  # it has no state; it is a handle
     (random.Random, RandomGenerator()),
     ((ctypes.Array, ctypes.Structure, ctypes.Union, _SIMPLE_CTYPE), _Ctypes()),
-    ((Iterator, mmap.mmap, queue.Queue, queue.SimpleQueue, ctypes._Pointer), UNCOPYABLE),
+    ((Iterator, mmap.mmap, queue.Queue, queue.SimpleQueue, ctypes._Pointer), UNCOPYABLE),  # noqa: TID251
 ]
 
 
