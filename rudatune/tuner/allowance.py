@@ -109,13 +109,14 @@ class Allowance:
 
     def _slowdown_of(self, name: str) -> float:
         """Against the guess: as on this key's own calls, else as on other keys."""
-        use, seconds = self.use, max(self.use.seconds, 1e-12)
-        slowdowns = self._forecast.slowdowns if self._forecast else {}
+        use, forecast, seconds = self.use, self._forecast, max(self.use.seconds, 1e-12)
         if name in use.times:
             return use.times[name] / seconds
         if name in use.first_runs:
             return use.first_runs[name] / seconds
-        if name in slowdowns:
-            return slowdowns[name] / slowdowns.get(use.answering, 1.0)
+        if forecast and name in forecast.slowdowns:
+            # The larger estimate, since one run of a candidate that is far too slow stalls a call.
+            slowdown = max(forecast.slowdowns[name], forecast.extrapolated_slowdowns[name])
+            return slowdown / forecast.slowdowns.get(use.answering, 1.0)
         first_run = self._predictor.first_run_seconds(name, seconds)
         return first_run / seconds if first_run else UNKNOWN_SLOWDOWN

@@ -105,6 +105,17 @@ def test_a_candidate_that_is_predicted_hopeless_is_not_run():
     assert "hopeless" not in lab.calls
 
 
+def test_a_candidate_that_gets_slower_with_size_is_not_run_beyond_what_a_key_has_earned():
+    lab = SizedLab(mode="adaptive")
+    tunables = lab.crossing(lab.sized("quadratic", lambda size: size / 32))
+    lab.tune_all(tunables, (32, 48, 64, 96, 128))
+    lab.tune_all(lab.crossing(), (512, 20_000))  # which leaves it out
+    lab.calls.clear()
+    call(lab, tunables, [30_000] * 300)
+    assert lab.lookup(tunables, 30_000).winner == "large"
+    assert "quadratic" not in lab.calls
+
+
 def test_a_candidate_whose_one_run_spends_the_budget_is_not_run_again_and_again():
     lab = SizedLab(mode="adaptive")
     tunables = lab.crossing(lab.sized("erratic", lambda size: 200 if size == 724 else 3))

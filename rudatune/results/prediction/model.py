@@ -28,6 +28,7 @@ FALL_OFF = 4.0  # a neighbour's weight in an average is exp(-FALL_OFF * distance
 LIKELY_REFUSAL = 0.8  # the weight of the neighbours on which a candidate refused
 MEAN_SHARE = 0.05  # of a candidate's own expected loss, in its worth to a shortlist
 HOPELESS_SLOWDOWN = 3.0
+SLOPE_PENALTY = 0.1  # squared octaves: a number that varies less than this shows no trend
 
 
 class Model:
@@ -152,6 +153,22 @@ class Forecast:
         """Each candidate's typical time on the nearest keys, over the best there."""
         typical = _slowdown(self._average(self._losses.values))
         return dict(zip(self._losses.names, typical.tolist(), strict=True))
+
+    @functools.cached_property
+    def extrapolated_slowdowns(self) -> dict[str, float]:
+        """The same by a power law in the key's numbers, fitted to the neighbours that timed each.
+
+        A candidate is seldom timed where it is slow, so an average misses how slow it can get.
+        """
+        names, values, is_timed, _ = self._losses
+        offsets = self._table.sizes[:-1, self._neighbours].T - self._features.sizes
+        terms = np.column_stack([np.ones(len(offsets)), offsets])
+        weights = is_timed / is_timed.sum(axis=0)
+        normal = np.einsum("kc,kfg->cfg", weights, terms[:, :, None] * terms[:, None, :])
+        normal += np.diag([0, *[SLOPE_PENALTY] * offsets.shape[1]])
+        moments = np.einsum("kc,kf->cf", weights * np.log(_slowdown(values)), terms)
+        logs = np.linalg.solve(normal, moments[:, :, None])[:, 0, 0]
+        return dict(zip(names, np.exp(np.minimum(logs, 20)).tolist(), strict=True))
 
     def gain(self, name: str, beaten: Collection[str] = ()) -> float | None:
         """The share of this candidate's time that a tuning is expected to save.

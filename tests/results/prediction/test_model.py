@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -76,6 +77,7 @@ def test_any_keys_and_times_give_sound_answers(records):
                 assert {*forecast.covering_order("a"), "a"} == {*ranking, "a"}
                 assert 0 <= forecast.gain(ranking[0]) <= 1
                 assert forecast.hopeless <= set(ranking) <= set("abc")
+                assert np.isfinite([*forecast.extrapolated_slowdowns.values()]).all()
                 assert forecast.is_novel or forecast.is_near
             model.add(json.dumps(key), seconds, {*"abcd"} - {*seconds}, is_complete=is_complete)
 
@@ -95,3 +97,13 @@ def test_keys_that_left_a_candidate_out_do_not_confirm_that_it_is_hopeless():
     for size in (32, 64, 128):
         model.add(f"[{size}]", {"direct": 1.0})
     assert not model.forecast("[256]").hopeless
+
+
+def test_a_slowdown_is_extrapolated_over_the_keys_that_left_the_candidate_out():
+    model = Model()
+    for size in (100, 200, 400, 800):
+        model.add(f"[{size},7]", {"direct": size / 100, "fft": 1.0})
+    for size in (1600, 3200):
+        model.add(f"[{size},7]", {"fft": 1.0}, is_complete=False)
+    expected = {"direct": 64, "fft": 1}
+    assert model.forecast("[6400,7]").extrapolated_slowdowns == pytest.approx(expected, rel=0.3)
