@@ -156,9 +156,10 @@ class Forecast:
 
     @functools.cached_property
     def extrapolated_slowdowns(self) -> dict[str, float]:
-        """The same by a power law in the key's numbers, fitted to the neighbours that timed each.
+        """Each candidate's time over the best on this key, as a power law in the key's numbers.
 
-        A candidate is seldom timed where it is slow, so an average misses how slow it can get.
+        It is a ridge regression of logarithms, on the neighbours that timed the candidate. One is
+        seldom timed where it is slow, so the average in `slowdowns` misses how slow it can get.
         """
         names, values, is_timed, _ = self._losses
         offsets = self._table.sizes[:-1, self._neighbours].T - self._features.sizes
