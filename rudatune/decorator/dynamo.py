@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 from torch.fx.experimental.symbolic_shapes import has_static_value
-from torch.utils._pytree import tree_leaves
 
 from rudatune.errors import Unsupported
+from rudatune.torch_internals import tree_leaves
 from rudatune.tunable import Configured
 from rudatune.tuner.dynamo import as_constants, from_constants, may_break_the_graph
 

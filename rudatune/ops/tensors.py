@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from rudatune import torch_internals
 from rudatune.devices.arrays import adapter_for
 from rudatune.devices.arrays.torch_arrays import TORCH_CPU
 from rudatune.kernels.tasks import Layout
@@ -15,8 +16,7 @@ from rudatune.kernels.tasks import Layout
 PLAIN_TYPES = frozenset([torch.Tensor, torch.nn.Parameter])
 _thread_count = torch.get_num_threads
 mark_written = torch.autograd.graph.increment_version
-# What compiled models allocate with. It skips the dispatcher, which is most of `torch.empty`.
-_empty_on_cpu: Any = getattr(torch._C._dynamo.guards, "_empty_strided_cpu", None)
+_empty_on_cpu = torch_internals.cpu_allocator()
 
 
 def describe_plain(tensor: Any) -> tuple[Any, ...] | None:
@@ -42,7 +42,7 @@ def resolved(tensor: Any, name: str) -> Any:
         raise TypeError(f"{name} is {_kind_of(tensor)}, which the operations cannot read")
     if type(plain) in PLAIN_TYPES:
         return plain
-    with torch._C.DisableTorchFunctionSubclass():
+    with torch_internals.without_subclass_overrides():
         return plain.detach().as_subclass(torch.Tensor)
 
 

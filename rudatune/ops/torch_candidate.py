@@ -57,9 +57,10 @@ def _would_sum_in_16_bits(torch: Any, out: Any, task: ConvTask) -> bool:
     """PyTorch's own CPU loops do, which it uses where oneDNN lacks the dtype."""
     if out.is_cuda or task.dtype in ("float32", "float64"):
         return False
-    short_name = "bf16" if task.dtype == "bfloat16" else "fp16"
+    from rudatune.torch_internals import onednn_supports
+
     is_on = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
-    return not (is_on and getattr(torch.ops.mkldnn, f"_is_mkldnn_{short_name}_supported")())
+    return not (is_on and onednn_supports(task.dtype))
 
 
 def _convolve(torch: Any, task: ConvTask, a: Any, b: Any, bias: Any, out: Any) -> Any:

@@ -12,10 +12,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.nn import functional
 
+from rudatune import torch_internals
 from rudatune.ops.options import LARGEST_OPTION
 from rudatune.torch.operators import (
     Geometry,
@@ -29,7 +28,7 @@ from rudatune.torch.operators import (
 PerAxis = int | Sequence[int]
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-_TYPES = (*_PLAIN_TYPES, FakeTensor, FunctionalTensor)  # the last two while a model is traced
+_TYPES = (*_PLAIN_TYPES, *torch_internals.tracer_tensor_types())
 _DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 _HAS_CUDA_KERNELS = bool(torch.version.cuda and importlib.util.find_spec("numba_cuda"))
 _THEIRS = functional.conv1d, functional.conv2d, functional.conv3d
@@ -174,7 +173,7 @@ def _operands(axes: int, x: Any, weight: Any, bias: Any) -> tuple[Any, Any, Any]
     if torch.jit.is_tracing():  # TorchScript cannot record the operators' symbolic sizes
         return None
     # The operators have no rule for vmap, torch.func or forward-mode derivatives.
-    if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
+    if torch_internals.is_in_functorch_transform() or torch_internals.is_in_forward_ad():
         return None
     if torch.is_autocast_enabled(kind := "cpu" if x.is_cpu else "cuda"):
         dtype = torch.get_autocast_dtype(kind)
@@ -193,7 +192,7 @@ def _is_eager(x: Tensor, weight: Tensor) -> bool:
     """Whether nothing traces or intercepts this call."""
     if torch.compiler.is_compiling() or type(x) not in _PLAIN_TYPES:
         return False
-    return type(weight) in _PLAIN_TYPES and not torch._C._len_torch_dispatch_stack()
+    return type(weight) in _PLAIN_TYPES and not torch_internals.has_dispatch_mode()
 
 
 def _needs_grad(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:

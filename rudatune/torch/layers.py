@@ -12,12 +12,13 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 
 from rudatune.torch.functional import convolve, convolve_transposed
+from rudatune.torch_internals import CONV_METHOD, REPLICATE_METHOD, output_padding, padding_for_pad
 
 Model = TypeVar("Model", bound=nn.Module)
 
 # By the method that is replaced.
 _KINDS = {
-    "_conv_forward": (nn.Conv1d, nn.Conv2d, nn.Conv3d),
+    CONV_METHOD: (nn.Conv1d, nn.Conv2d, nn.Conv3d),
     "forward": (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
 }
 
@@ -57,12 +58,12 @@ def convert(model: Model) -> Model:
 def _install(layer: Any, method: str) -> None:
     replacement = _forward_transposed if method == "forward" else _conv_forward
     vars(layer)[method] = functools.partial(replacement, layer)
-    vars(layer)["_replicate_for_data_parallel"] = functools.partial(_replicate, layer, method)
+    vars(layer)[REPLICATE_METHOD] = functools.partial(_replicate, layer, method)
 
 
 def _replicate(layer: Any, method: str) -> Any:
     """`DataParallel` copies a layer's attributes, and each copy must use its own weights."""
-    replica = type(layer)._replicate_for_data_parallel(layer)
+    replica = getattr(type(layer), REPLICATE_METHOD)(layer)
     _install(replica, method)
     return replica
 
@@ -70,7 +71,7 @@ def _replicate(layer: Any, method: str) -> Any:
 def _conv_forward(layer: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     padding = layer.padding
     if layer.padding_mode != "zeros":
-        ends, padding = layer._reversed_padding_repeated_twice, 0
+        ends, padding = padding_for_pad(layer), 0
         input = nn.functional.pad(input, ends, mode=layer.padding_mode)
     options = layer.stride, padding, layer.dilation, layer.groups
     return convolve(len(layer.kernel_size), input, weight, bias, *options)
@@ -80,8 +81,6 @@ def _forward_transposed(layer: Any, input: Tensor, output_size: list[int] | None
     if layer.padding_mode != "zeros":
         return type(layer).forward(layer, input, output_size)  # which raises
     axes, stride, padding = len(layer.kernel_size), layer.stride, layer.padding
-    extra = layer._output_padding(
-        input, output_size, stride, padding, layer.kernel_size, axes, layer.dilation
-    )
+    extra = output_padding(layer, input, output_size)
     options = stride, padding, tuple(extra), layer.groups, layer.dilation
     return convolve_transposed(axes, input, layer.weight, layer.bias, *options)

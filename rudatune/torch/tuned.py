@@ -10,10 +10,10 @@ import attrs
 import numpy as np
 import torch
 from torch.autograd.graph import get_gradient_edge
-from torch.utils._pytree import tree_leaves
 
 from rudatune.decorator.tuned import Function, P, R, Tuned
 from rudatune.decorator.tuned import tuned as plain_tuned
+from rudatune.torch_internals import has_backward_hooks, tree_leaves
 from rudatune.tunable_set import Outcome
 from rudatune.tuning.trial.compare import Comparison
 from rudatune.values.contents import contents_of
@@ -95,7 +95,7 @@ def _run_both_passes(names: tuple[str, ...], candidate: Function, *inputs: Any) 
     for name in context.needs_grad:
         for number, tensor in enumerate(listed := _needing_gradients(tensors[name])):
             # A module is not copied, and the hooks on its parameters must not see a trial.
-            if not tensor._backward_hooks:
+            if not has_backward_hooks(tensor):
                 targets[f"{name}[{number}]" if len(listed) > 1 else name] = tensor
     is_cast = context.autocast is not None
     with torch.set_grad_enabled(context.grad_enabled):

@@ -13,8 +13,8 @@ from typing import Any
 
 import attrs
 import torch
-from torch._dynamo.symbolic_convert import InstructionTranslator
 
+from rudatune.torch_internals import dynamo_may_break_the_graph
 from rudatune.tuner.routes import Route
 
 
@@ -34,9 +34,7 @@ def _outside_the_graph(tuner: Any, *call: Any) -> Any:
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def may_break_the_graph() -> bool:
-    tracer = InstructionTranslator.current_tx()
-    forbids = getattr(torch._dynamo.utils, "_get_error_on_graph_break", bool)  # since PyTorch 2.9
-    return not (tracer.one_graph or tracer.export or forbids())
+    return dynamo_may_break_the_graph()
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

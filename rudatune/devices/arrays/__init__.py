@@ -10,7 +10,7 @@ import numpy as np
 from rudatune.devices.arrays.adapter import Adapter, Memory
 from rudatune.devices.arrays.numpy_arrays import NUMPY
 
-__all__ = ["Adapter", "Memory", "adapter_for", "foreign_gpu_view", "stream_handle"]
+__all__ = ["Adapter", "Memory", "adapter_for", "foreign_gpu_view", "is_stream", "stream_handle"]
 
 _BY_TYPE: dict[type, Adapter] = {np.ndarray: NUMPY}  # the types that decide it alone
 
@@ -58,13 +58,25 @@ def foreign_gpu_view(value: Any, *, wait: bool) -> Any:
     return from_cuda_array_interface(interface, value, sync=wait)
 
 
+def is_stream(value: object) -> bool:
+    """Whether it is a library's stream object."""
+    return hasattr(type(value), "__cuda_stream__") or _is_torch_stream(value)
+
+
+def _is_torch_stream(value: object) -> bool:
+    """In PyTorch 2.9 such a stream has no `__cuda_stream__`."""
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.cuda.Stream)
+
+
 def stream_handle(stream: Any) -> int | None:
     """The handle of a stream given as one, or as an object with `__cuda_stream__`."""
     if stream is None or (isinstance(stream, int) and not isinstance(stream, bool)):
         return stream
-    protocol = getattr(stream, "__cuda_stream__", None)
-    if protocol is None:
-        raise TypeError(
-            f"a stream is a handle or an object with __cuda_stream__, not {type(stream).__name__}"
-        )
-    return int((protocol() if callable(protocol) else protocol)[1])
+    if (protocol := getattr(stream, "__cuda_stream__", None)) is not None:
+        return int((protocol() if callable(protocol) else protocol)[1])
+    if _is_torch_stream(stream):
+        return int(stream.cuda_stream)
+    raise TypeError(
+        f"a stream is a handle or an object with __cuda_stream__, not {type(stream).__name__}"
+    )

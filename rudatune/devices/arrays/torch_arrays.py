@@ -9,6 +9,7 @@ import torch
 
 from rudatune.devices.arrays.adapter import Memory
 from rudatune.devices.arrays.host_memory import HOST_MEMORY
+from rudatune.torch_internals import is_fake_or_transformed, is_zero_tensor, raw_stream_getter
 
 
 class TorchAdapter:
@@ -63,8 +64,7 @@ class TorchCudaAdapter(TorchAdapter):
         return f"cuda:{array.get_device()}"
 
     def current_stream(self, array: Any) -> int:
-        # The public way builds a Stream object, which costs a warm call several microseconds.
-        if raw := getattr(torch._C, "_cuda_getCurrentRawStream", None):
+        if raw := raw_stream_getter():
             return int(raw(array.get_device()))
         return int(torch.cuda.current_stream(array.device).cuda_stream)
 
@@ -100,12 +100,7 @@ TORCH_CPU, TORCH_CUDA = TorchAdapter(), TorchCudaAdapter()
 
 def is_traced(tensor: Any) -> bool:
     """Whether it only stands for data: it is meta or fake, or belongs to a transform."""
-    return bool(
-        tensor.is_meta
-        or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
-        or torch._is_functional_tensor(tensor)
-        or (type(tensor) is not torch.Tensor and torch._subclasses.fake_tensor.is_fake(tensor))
-    )
+    return tensor.is_meta or is_fake_or_transformed(tensor)
 
 
 def has_own_dispatch(tensor: Any) -> bool:
@@ -122,6 +117,6 @@ def adapter_for_tensor(tensor: Any) -> TorchAdapter | None:
     if tensor.is_conj() or tensor.is_neg():
         return None
     # A zero tensor has no memory, and a sharded parameter has had its own freed.
-    if tensor._is_zerotensor() or (not tensor.untyped_storage().nbytes() and tensor.numel()):
+    if is_zero_tensor(tensor) or (not tensor.untyped_storage().nbytes() and tensor.numel()):
         return None
     return TORCH_CUDA if tensor.is_cuda else TORCH_CPU if tensor.is_cpu else None

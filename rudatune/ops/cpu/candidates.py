@@ -53,9 +53,11 @@ def host_for(torch_threads: int) -> Host:
     host = current_host()
     if not torch_threads:
         return host
+    from rudatune.torch_internals import extension_path
+
     threads, torch = resolve().threads or torch_threads, sys.modules["torch"]
     fits = 1 < threads <= torch_threads and torch.backends.openmp.is_available()
-    openmp = find_openmp(torch._C.__file__, torch_threads) if fits else None
+    openmp = find_openmp(extension_path(), torch_threads) if fits else None
     return host._replace(threads=threads, openmp=openmp)
 
 

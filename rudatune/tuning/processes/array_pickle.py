@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import attrs
 import numpy as np
 
-from rudatune.devices.arrays import adapter_for
+from rudatune.devices.arrays import adapter_for, is_stream
 from rudatune.devices.arrays.array_specs import ArraySpec, array_spec_of, default_stream_like
 from rudatune.tuning.processes.pickling import pickle_for_child
 from rudatune.tuning.trial.copies import ALIGNMENT_KEPT
@@ -41,9 +41,9 @@ class ArrayPickle:
 
         def stand_in(part: Any) -> object:
             if type(part) is int:
-                is_stream = part > _LAST_BUILT_IN_STREAM and part in handles
-                return ("stream", "") if is_stream else None
-            if hasattr(type(part), "__cuda_stream__"):
+                is_handle = part > _LAST_BUILT_IN_STREAM and part in handles
+                return ("stream", "") if is_handle else None
+            if is_stream(part):
                 return "stream", type(part).__module__
             if (span := span_of(part)) is None:
                 return None

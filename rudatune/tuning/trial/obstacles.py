@@ -28,7 +28,7 @@ def is_traced(inputs: tuple[Any, ...]) -> bool:
     if "jax" in sys.modules and not sys.modules["jax._src.core"].trace_state_clean():
         return True  # under `jax.jit`, real inputs too give a traced result
     if "torch" in sys.modules:
-        from rudatune.tuning.trial.torch_state import is_tracing
+        from rudatune.torch_internals import is_tracing
 
         if is_tracing():
             return True

@@ -69,5 +69,7 @@ def _mark(value: Any, parts: Parts | None) -> object:
     if isinstance(value, list | dict | set | bytearray):
         return len(value), None if parts else repr(value)
     if hasattr(value, "is_inference") and not value.is_inference():
-        return id(value), value._version  # a tensor counts its own writes
+        from rudatune.torch_internals import write_count
+
+        return id(value), write_count(value)
     return id(value) if parts is None else None

@@ -1,4 +1,4 @@
-"""PyTorch's state in the calling thread: its tracers, hooks, modes and random generators."""
+"""PyTorch's state in the calling thread: its hooks, modes and random generators."""
 
 from __future__ import annotations
 
@@ -7,21 +7,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
-_TRACING_MODES = ("FAKE", "PROXY", "FUNCTIONAL")
-
-
-def is_tracing() -> bool:
-    """Under export, `make_fx`, `jit.trace`, a fake mode, or a transform such as `vmap`."""
-    keys = [getattr(torch._C._TorchDispatchModeKey, name) for name in _TRACING_MODES]
-    return bool(
-        any(torch._C._get_dispatch_mode(key) is not None for key in keys)
-        or torch._ops._len_torch_dispatch_stack_pre_dispatch()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-        or torch.fx._symbolic_trace._is_fx_tracing_flag
-    )
+from rudatune.torch_internals import without_modes_and_saved_tensor_hooks
 
 
 @contextlib.contextmanager
@@ -32,17 +19,9 @@ def outside_callers_hooks() -> Iterator[None]:
     run, so neither may see a trial. Autocast's cache would keep every copy of a weight alive.
     """
     with contextlib.ExitStack() as stack:
-        stack.enter_context(_disable_current_modes())
+        stack.enter_context(without_modes_and_saved_tensor_hooks())
         stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
         torch.set_autocast_cache_enabled(False)
-        autograd = torch._C._autograd
-        if hasattr(autograd, "_top_saved_tensors_default_hooks"):
-            while (hooks := autograd._top_saved_tensors_default_hooks(True)) is not None:
-                stack.callback(autograd._push_saved_tensors_default_hooks, *hooks)
-                autograd._pop_saved_tensors_default_hooks()
-        else:  # before PyTorch 2.8 they can only be covered by others, which takes a little time
-            detach = torch.Tensor.detach
-            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(detach, lambda x: x))
         yield
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from rudatune import torch_internals as internals
 from rudatune.devices.arrays.torch_arrays import adapter_for_tensor, has_own_dispatch, is_traced
 from rudatune.values.kind import TRACED, UNCOPYABLE, UNTIMEABLE, Kind, Parts
 from rudatune.values.kinds.buffers import RandomGenerator
@@ -30,12 +31,12 @@ class _AsNonLeaf(torch.autograd.Function):  # type: ignore[misc]
 
 def _toggle_lazy_bits(tensor: Any, like: Any) -> Any:
     tensor = tensor.conj() if like.is_conj() else tensor
-    return torch._neg_view(tensor) if like.is_neg() else tensor
+    return internals.lazily_negated(tensor) if like.is_neg() else tensor
 
 
 def _data_of(tensor: Any) -> Any:
     """A plain tensor on the same memory, outside autograd."""
-    with torch._C.DisableTorchFunctionSubclass():
+    with internals.without_subclass_overrides():
         return torch.Tensor.detach(tensor)
 
 
@@ -59,10 +60,13 @@ class _Tensor(Kind):
 
     def build(self, like: Any, parts: list[Any]) -> Any:
         data, grad, attributes = parts
-        with torch.inference_mode(like.is_inference()), torch._C.DisableTorchFunctionSubclass():
+        with (
+            torch.inference_mode(like.is_inference()),
+            internals.without_subclass_overrides(),
+        ):
             built = _toggle_lazy_bits(data, like).detach()
             if type(like) is not torch.Tensor:
-                built = torch.Tensor._make_subclass(type(like), built)
+                built = internals.leaf_of_class(type(like), built)
             if like.requires_grad:
                 leaf = (built if like.is_leaf else torch.zeros(())).requires_grad_()
                 _copied_from[id(leaf)] = id(like)
@@ -110,7 +114,7 @@ class _NotStrided(Kind):
     def outline(self, value: Any) -> Any:
         if value.layout not in _MADE_UP_LAYOUTS.values():
             return None
-        count = min(value._nnz(), value.shape.numel())
+        count = min(internals.stored_entry_count(value), value.shape.numel())
         return tuple(value.shape), count, value.dtype, str(value.layout)
 
     def make_up(self, cls: type, outline: Any) -> Any:
