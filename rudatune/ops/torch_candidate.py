@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
-import threading
-from collections.abc import Iterator
 from typing import Any
 
 from rudatune import Unsupported
 from rudatune.devices.arrays import adapter_for
 from rudatune.kernels.cpu.parallel.openmp import is_forked_child
-from rudatune.kernels.tasks import ConvTask
+from rudatune.kernels.tasks import ConvProblem, ConvTask
+from rudatune.ops.torch_precision import overridden
 
 # The ids of the results that running calls have allocated. Nobody else has seen their memory,
 # so this candidate may hand over PyTorch's result in its place, which saves a copy.
 NEW_RESULTS: set[int] = set()
-
-_precision_lock = threading.RLock()
 
 
 def can_run_torch(threads: int) -> bool:
@@ -25,10 +23,28 @@ def can_run_torch(threads: int) -> bool:
     return threads <= 1 or not is_forked_child()
 
 
+@functools.lru_cache(maxsize=256)
+def why_degenerate(problem: ConvProblem) -> str:
+    """Empty, unless this is a kind of shape on which oneDNN crashes or gives wrong results."""
+    for axis, size in enumerate(problem.in_spatial):
+        stride, outputs = problem.stride[axis], problem.out_spatial[axis]
+        taps = range(problem.kernel[axis])
+        starts = (tap * problem.dilation[axis] - problem.padding[axis][0] for tap in taps)
+        # Under each tap, the first output that is past the leading padding.
+        firsts = ((start, max(-(start // stride), 0)) for start in starts)
+        if not any(first < outputs and start + first * stride < size for start, first in firsts):
+            return "every window lies in the padding, and oneDNN can crash on that"
+    if problem.in_channels == problem.out_channels == 1 and problem.stride[-1] > 1:
+        return "with a stride and one channel in and out, oneDNN can give wrong results"
+    return ""
+
+
 def torch_conv(a: Any, b: Any, bias: Any, out: Any, task: ConvTask, stream: int) -> None:
     adapter: Any = adapter_for(out)
     if adapter.library != "torch":
         raise Unsupported(f"it takes PyTorch's tensors, not arrays from {adapter.library}")
+    if not out.is_cuda and (reason := why_degenerate(task.problem)):
+        raise Unsupported(reason)
     torch = sys.modules["torch"]
     with contextlib.ExitStack() as stack:
         if out.is_cuda:
@@ -42,7 +58,7 @@ def torch_conv(a: Any, b: Any, bias: Any, out: Any, task: ConvTask, stream: int)
             if not hasattr(backend, "conv"):
                 raise Unsupported("it needs PyTorch 2.9 or later, to keep float32 unrounded")
             if backend.conv.fp32_precision not in ("none", "ieee"):
-                stack.enter_context(_in_full_precision(backend.conv))
+                stack.enter_context(overridden(backend, backend.conv, "ieee"))
         operands = [a, b, bias, out]
         if _would_sum_in_16_bits(torch, out, task):
             operands = [None if each is None else each.float() for each in operands]
@@ -87,15 +103,3 @@ def _has_layout_of(result: Any, out: Any) -> bool:
     axes = zip(out.shape, out.stride(), result.stride(), strict=True)
     is_alike = result.dtype == out.dtype and not result.storage_offset()
     return is_alike and all(size == 1 or a == b for size, a, b in axes)
-
-
-@contextlib.contextmanager
-def _in_full_precision(flags: Any) -> Iterator[None]:
-    """The flag is global, so for this moment another thread's convolutions are more exact too."""
-    with _precision_lock:
-        before = flags.fp32_precision
-        try:
-            flags.fp32_precision = "ieee"
-            yield
-        finally:
-            flags.fp32_precision = before

@@ -102,6 +102,38 @@ def test_the_candidate_torch_is_right_in_every_scenario_also_under_autocast(conv
         assert_close(got.numpy(), convolve(conv_pass, conv, a, b), "float32", name)
 
 
+@pytest.mark.parametrize("conv_pass", PASSES)
+@pytest.mark.parametrize(
+    ("conv", "cause"),
+    [
+        (problem((7, 1, 1), (8, 4), (2, 2, 1), (1, 1, 2), (0, 2, 1), (3, 1, 3), 2), "padding"),
+        (problem((5, 2), (16, 16), 2, padding=1, dilation=3), "padding"),
+        (problem((5, 3), (1, 1), 4, stride=(1, 3), padding=(3, 1), dilation=(3, 1)), "one channel"),
+    ],
+)
+def test_the_candidate_torch_refuses_shapes_that_onednn_fails_on(conv_pass, conv, cause):
+    tensors = [torch.ones(shape) for shape in operand_shapes(conv_pass, conv)[:2]]
+    with pytest.raises(rudatune.Unsupported, match=cause):
+        run_pass(conv_pass, conv, *tensors, algorithm="torch")
+
+
+@pytest.mark.parametrize(("own", "later"), [("none", "ieee"), ("tf32", "tf32"), ("bf16", "bf16")])
+def test_the_candidate_torch_leaves_a_precision_flag_inheriting_or_not(own, later, monkeypatch):
+    flags, seen, convolution = torch.backends.mkldnn.conv, [], torch.convolution
+    monkeypatch.setattr(
+        torch, "convolution", lambda *a: (seen.append(flags.fp32_precision), convolution(*a))[1]
+    )
+    try:
+        flags.fp32_precision = own
+        with torch.backends.flags(fp32_precision="tf32"):
+            ops.conv_forward(*TENSORS, algorithm="torch")
+            assert torch.backends.fp32_precision == "tf32"
+        with torch.backends.flags(fp32_precision="ieee"):
+            assert (seen, flags.fp32_precision) == (["ieee"], later)
+    finally:
+        flags.fp32_precision = "none"
+
+
 def test_a_decision_that_could_not_try_torch_stands_only_until_tensors_may_tune():
     def tunings_in(mode, operands):
         before = ops.TUNER.stats.tunings

@@ -41,7 +41,9 @@ PROBLEMS = {
     "long depthwise row": problem((2, 900), (9, 9), 3, stride=(1, 2), padding=1, groups=9),
     "depthwise times 2": problem((7, 9), (20, 40), 3, padding=1, groups=20, batch=3),
     "depthwise times 3": problem((7, 9), (9, 27), 3, stride=2, padding=1, groups=9),
-    "narrow input": problem((9, 14), (1, 40), 3, padding=((0, 2), (1, 1))),
+    # Where a name promises a family, its channels are whole vectors of every width.
+    "narrow input": problem((9, 14), (1, 48), 3, padding=((0, 2), (1, 1))),
+    "one channel into ragged vectors": problem((9, 14), (1, 42), 3, padding=1),
     "narrow input, long line": problem((900,), (2, 512), 10, stride=5, batch=1),
     "narrow input, volume": problem((4, 5, 7), (3, 16), 3, (2, 1, 2), 1, (1, 2, 1)),
     "narrow output": problem((9, 14), (48, 3), (3, 2), padding=((3, 0), (0, 1)), dilation=(1, 2)),
@@ -123,11 +125,13 @@ def test_threads_share_any_problem(conv_pass, count, monkeypatch):
             assert len(check_every_candidate(conv_pass, conv)) > 1
 
 
-@pytest.mark.parametrize("vector_bytes", [16, 64])
+@pytest.mark.parametrize("vector_bytes", [16, 32, 64])
 @pytest.mark.slow
-def test_every_candidate_is_right_with_the_vectors_of_neon_and_avx512(
+def test_every_candidate_is_right_with_other_processors_vectors(
     conv_pass, vector_bytes, monkeypatch
 ):
+    if vector_bytes == candidates.vector_unit()[0]:
+        pytest.skip("the other tests run with this width")
     # LLVM splits or narrows them to what this processor has.
     host = candidates.current_host()._replace(vector_bytes=vector_bytes, registers=32)
     monkeypatch.setattr(candidates, "current_host", lambda: host)

@@ -16,6 +16,7 @@ from typing import Any
 from rudatune import Unsupported
 from rudatune.devices.arrays import adapter_for
 from rudatune.kernels.tasks import MatmulTask
+from rudatune.ops.torch_precision import own_precision
 
 _REDUCTION_FLAGS = {
     "float16": "allow_fp16_reduced_precision_reduction",
@@ -78,7 +79,8 @@ def _set_torch_tf32(flags: Any, wanted: bool, undo: ExitStack) -> None:
         raise Unsupported("PyTorch is set to round float32 to tf32, and the call has tf32=False")
     if wanted and not is_on:
         if precision is not None:
-            undo.callback(setattr, flags, "fp32_precision", precision)
+            backend = sys.modules["torch"].backends.cudnn  # its flag is that of all of CUDA
+            undo.callback(setattr, flags, "fp32_precision", own_precision(backend, flags))
         undo.callback(setattr, flags, "allow_tf32", False)
         flags.allow_tf32 = True
 

@@ -67,6 +67,18 @@ def test_tf32_reaches_pytorch_and_its_flags_are_put_back(torch, monkeypatch, req
     assert (flags.fp32_precision, torch.get_float32_matmul_precision()) == (earlier, "highest")
 
 
+@pytest.mark.parametrize(("own", "later"), [("none", "tf32"), ("ieee", "ieee")])
+def test_a_tf32_product_leaves_the_flag_inheriting_or_not(torch, request, own, later):
+    flags = torch.backends.cuda.matmul
+    request.addfinalizer(lambda: setattr(flags, "fp32_precision", "none"))
+    flags.fp32_precision = own
+    with torch.backends.flags(fp32_precision="ieee"):
+        multiply_in_torch(*tensors(torch), task(tf32=True))
+        assert flags.fp32_precision == "ieee"
+    with torch.backends.flags(fp32_precision="tf32"):
+        assert flags.fp32_precision == later
+
+
 def test_a_split_sum_of_float16_is_added_in_float32_and_the_flag_is_put_back(torch, monkeypatch):
     flags, seen = torch.backends.cuda.matmul, []
 
