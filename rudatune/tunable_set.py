@@ -56,6 +56,7 @@ class SetSpec:
     # For hits: gives a plain tuple that equals `key_fn`'s named one, and costs less to make.
     quick_key_fn: Callable[..., Any] | None = None
     reference_races: bool = True  # else it only gives the answer that the others must agree with
+    reference_may_fail: bool = False  # then any error of its passes its role on, as a refusal does
     threads: int | None = None  # how many its candidates use, unless the setting says otherwise
 
     def __iter__(self) -> Iterator[AnyTunable]:

@@ -20,7 +20,7 @@ from rudatune.tuner.dynamo import as_constants, from_constants, may_break_the_gr
 def call(function: Any, inputs: tuple[Any, ...]) -> Any:
     leaves, tunables = tree_leaves(inputs), function.tunables
     tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
-    device = tensors[0].device if tensors else "cpu"
+    device = function._device or (tensors[0].device if tensors else "cpu")
     sizes = [size for tensor in tensors for size in tensor.shape]
     sizes += [leaf for leaf in leaves if isinstance(leaf, int)]
     key = None

@@ -61,10 +61,14 @@ _HELPERS = {
 }
 
 
-def methods(parameters: Parameters, name: str, has_context: bool) -> dict[str, Function]:
+def methods(
+    parameters: Parameters, name: str, has_context: bool, given_device: object
+) -> dict[str, Function]:
     """`Tuned.__call__`, and `_request`, which gives the arguments of a tuner's methods."""
     context = f"_rt_self._context(({parameters.inputs})), " * has_context
     inputs, device = f"({parameters.inputs}{context})", parameters.each(_DEVICE_OF) + "'cpu'"
+    if given_device is not None:
+        device = "_rt_self._device"
     bodies = {
         "__call__": _CALL.format(inputs=inputs, device=device, arguments=parameters.arguments),
         "_request": f"return {device}, _rt_self._tunables, {inputs}",

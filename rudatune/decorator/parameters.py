@@ -53,6 +53,13 @@ class Parameters:
         made.__qualname__ = name
         return made
 
+    def gathered(self, values: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Positional arguments as inputs: those that go to `*args` become one tuple."""
+        for position, parameter in enumerate(self.all[: len(values)]):
+            if parameter.kind is parameter.VAR_POSITIONAL:
+                return (*values[:position], values[position:])
+        return values
+
     def positions(self, names: Iterable[str], what: str) -> list[int]:
         """Where the inputs of these parameters are."""
         listed = [names] if isinstance(names, str) else list(names)

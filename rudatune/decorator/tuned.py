@@ -24,6 +24,7 @@ from rudatune.decision import Decision
 from rudatune.decorator import hit_path
 from rudatune.decorator.bound_method import BoundMethod
 from rudatune.decorator.parameters import Parameters
+from rudatune.devices import Device
 from rudatune.errors import TuningError, Unsupported
 from rudatune.settings import SettingsArguments
 from rudatune.space import Space
@@ -82,6 +83,9 @@ class Tuned(Generic[P, R]):
         scratch: Iterable[str],
         tolerance: float | None,
         check: Check,
+        reset: Callable[[], object] | None,
+        inputs: Function | None,
+        device: Device | str | None,
         settings: SettingsArguments,
     ) -> None:
         check_callable(fn, "what `tuned` decorates")
@@ -100,8 +104,14 @@ class Tuned(Generic[P, R]):
             key_fn, quick_key_fn = hit_path.key_functions(parameters, key, *context)
         else:
             key_fn, quick_key_fn = _adapt(self._spread, key, None), None
+        self._wraps_key = key is not None and bool(self._context_fields)
+        input_fn = None
+        if inputs is not None:
+            check_callable(inputs, "`inputs`")
+            input_fn = functools.partial(_trial_inputs, inputs, parameters, self._wraps_key)
         tunables: AnySet = TunableSet(
             key_fn,
+            input_fn,
             name=set_name,
             read_only=parameters.positions(read_only, "read_only"),
             scratch=parameters.positions(scratch, "scratch"),
@@ -110,9 +120,13 @@ class Tuned(Generic[P, R]):
         tunables = tunables._with(quick_key_fn=quick_key_fn)
         if check is not None:
             tunables = tunables.with_check(None if check is False else check)
+        if reset is not None:
+            tunables = tunables.with_reset(reset)
+        self._device = device
         self._tunables = tunables.with_(Tunable(self._reference, _adapt(self._spread, fn, None)))
         shown = getattr(self, "__qualname__", self._name)
-        for method, made in hit_path.methods(parameters, shown, bool(self._context_fields)).items():
+        methods = hit_path.methods(parameters, shown, bool(self._context_fields), device)
+        for method, made in methods.items():
             setattr(type(self), method, made)
         tuned_functions.add(self)
 
@@ -132,7 +146,12 @@ class Tuned(Generic[P, R]):
 
     @overload
     def candidate(
-        self, fn: Callable[P, R], *, name: str | None = None, when: Function | None = None
+        self,
+        fn: Callable[P, R],
+        *,
+        name: str | None = None,
+        when: Function | None = None,
+        prepare: Function | None = None,
     ) -> Callable[P, R]: ...
     @overload
     def candidate(
@@ -141,15 +160,25 @@ class Tuned(Generic[P, R]):
         *,
         name: str | None = None,
         when: Function | None = None,
+        prepare: Function | None = None,
         space: Axes,
     ) -> Callable[Rest, R]: ...
     @overload
     def candidate(
-        self, *, name: str | None = None, when: Function | None = None
+        self,
+        *,
+        name: str | None = None,
+        when: Function | None = None,
+        prepare: Function | None = None,
     ) -> Callable[[Candidate[P, R]], Callable[P, R]]: ...
     @overload
     def candidate(
-        self, *, name: str | None = None, when: Function | None = None, space: Axes
+        self,
+        *,
+        name: str | None = None,
+        when: Function | None = None,
+        prepare: Function | None = None,
+        space: Axes,
     ) -> Callable[[Callable[Rest, R]], Callable[Rest, R]]: ...
     def candidate(
         self,
@@ -157,6 +186,7 @@ class Tuned(Generic[P, R]):
         *,
         name: str | None = None,
         when: Function | None = None,
+        prepare: Function | None = None,
         space: Axes | None = None,
     ) -> Any:
         """Add a candidate. It is a decorator, with or without brackets.
@@ -169,6 +199,8 @@ class Tuned(Generic[P, R]):
                 on to the next best candidate.
             space: A `Space`, or its axes. Each configuration is a candidate, and is passed to `fn`
                 as keywords.
+            prepare: `prepare(key)`, or with a space `prepare(key, **config)`, compiles ahead of
+                the trials.
 
         Returns:
             `fn`, unchanged.
@@ -178,21 +210,25 @@ class Tuned(Generic[P, R]):
             ValueError: There is already a candidate of that name.
         """
         if fn is None:
-            return functools.partial(self.candidate, name=name, when=when, space=space)
+            options = {"name": name, "when": when, "prepare": prepare, "space": space}
+            return functools.partial(self.candidate, **options)
         check_callable(fn, "a candidate")
         if name is None and (name := getattr(fn, "__name__", None)) is None:
             raise TypeError(f"the candidate {fn!r} has no __name__: give it a name=")
         if when is not None:
             check_callable(when, f"`when` of candidate {name!r}")
             self._parameters.check_fits(when, f"`when` of candidate {name!r}")
+        if prepare is not None and self._wraps_key:
+            prepare = functools.partial(_with_authors_key, prepare)
         if space is None:
             self._parameters.check_fits(fn, f"candidate {name!r}")
-            self._tunables = self._tunables.with_(Tunable(name, _adapt(self._spread, fn, when)))
+            tunable = Tunable(name, _adapt(self._spread, fn, when), prepare=prepare)
+            self._tunables = self._tunables.with_(tunable)
         else:
             space = space if isinstance(space, Space) else Space(space)
             self._parameters.check_fits(fn, f"candidate {name!r}", space._config_at(0))
             make = functools.partial(_adapt, self._spread, fn, when)
-            self._tunables = self._tunables.with_space(name, space, make)
+            self._tunables = self._tunables.with_space(name, space, make, prepare=prepare)
         return fn
 
     def tune(self, /, *args: P.args, **kwargs: P.kwargs) -> Decision:
@@ -263,6 +299,9 @@ def tuned(
     scratch: Iterable[str] = (),
     tolerance: float | None = None,
     check: Check = None,
+    reset: Callable[[], object] | None = None,
+    inputs: Function | None = None,
+    device: Device | str | None = None,
     **settings: Unpack[SettingsArguments],
 ) -> Tuned[P, R]: ...
 @overload
@@ -276,6 +315,9 @@ def tuned(
     scratch: Iterable[str] = (),
     tolerance: float | None = None,
     check: Check = None,
+    reset: Callable[[], object] | None = None,
+    inputs: Function | None = None,
+    device: Device | str | None = None,
     **settings: Unpack[SettingsArguments],
 ) -> Decorator: ...
 def tuned(
@@ -289,11 +331,12 @@ def tuned(
     scratch: Iterable[str] = (),
     tolerance: float | None = None,
     check: Check = None,
+    reset: Callable[[], object] | None = None,
+    inputs: Function | None = None,
+    device: Device | str | None = None,
     **settings: Unpack[SettingsArguments],
 ) -> Any:
     """Make a function run the fastest of its candidates. A decorator, with or without brackets.
-
-    The device is that of the first array among the arguments, else the CPU.
 
     Args:
         fn: The reference, which the candidates must agree with. Its signature is theirs too.
@@ -307,6 +350,11 @@ def tuned(
         tolerance: The largest error that passes, as a share of an output's magnitude.
         check: `check(key, got, want)` replaces the comparison, as in `TunableSet.with_check`.
             `False` turns checking off.
+        reset: Undoes what a run does outside its arguments, as in `TunableSet.with_reset`.
+        inputs: `inputs(key, *args, **kwargs)` gives a tuple of the arguments for trials, in the
+            parameters' order. Those that it leaves out at the end are the call's own.
+        device: A `Device`, or its name. The default is that of the first array, else the CPU. An
+            argument that is a stream is the call's stream.
         **settings: Defaults for its tuner, such as `mode="adaptive"`.
 
     Returns:
@@ -339,6 +387,9 @@ def tuned(
         scratch=scratch,
         tolerance=tolerance,
         check=check,
+        reset=reset,
+        inputs=inputs,
+        device=device,
         settings=settings,
     )
     return make if fn is None else make(fn)
@@ -373,6 +424,23 @@ def _adapt(
     if when is not None:
         fn = functools.partial(_call_when, when, fn)
     return fn if spread is None else functools.partial(spread, fn)
+
+
+def _with_authors_key(fn: Function, key: Any, /, **config: Any) -> Any:
+    """With a context, the set's key holds the author's as its first field."""
+    return fn(key[0], **config)
+
+
+def _trial_inputs(
+    make: Function, parameters: Parameters, wraps_key: bool, key: Any, *inputs: Any
+) -> Any:
+    """The argument `inputs` of `tuned`, as a set's `input_fn`."""
+    with_key = functools.partial(make, key[0] if wraps_key else key)
+    made = hit_path.spreader(parameters)(with_key, *inputs)
+    if not isinstance(made, tuple):
+        return made  # which the tuner refuses
+    made = parameters.gathered(made)
+    return (*made, *inputs[len(made) :])
 
 
 def _call_when(when: Function, fn: Function, /, *args: Any, **kwargs: Any) -> Any:

@@ -16,7 +16,7 @@ import attrs
 from rudatune import fork_guard  # noqa: F401 - a miss imports much, and a fork must wait for that
 from rudatune.decision import Decision
 from rudatune.devices import Device, get_device
-from rudatune.devices.arrays import stream_handle
+from rudatune.devices.arrays import is_stream, stream_handle
 from rudatune.errors import TuningError, Unsupported
 from rudatune.results.lookup import Results
 from rudatune.results.request import Request
@@ -362,6 +362,8 @@ class LocalTuner:
         settings, found = resolve(self._settings, call_settings or {}), get_device(device)
         if settings.threads is None and tunables._spec.threads:
             settings = attrs.evolve(settings, threads=tunables._spec.threads)
+        if stream is None and found.kind != "cpu":
+            stream = next(filter(is_stream, inputs), None)
         hardware = found._backend.hardware(settings.thread_count)
         return Request(
             address=Address(self._name, self._version, tunables.name, hardware, encode_key(key)),

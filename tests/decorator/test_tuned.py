@@ -342,3 +342,27 @@ def test_the_code_of_an_installed_package_shows_behind_the_adapters():
         digest(other, textwrap.fill),
     ]
     assert [len({each[name] for each in digests}) for name in "ab"] == [3, 3]
+
+
+def test_reset_inputs_device_and_prepare_reach_the_set():
+    device, seen, resets, prepared = rudatune.testing.FakeDevice(), set(), [], []
+
+    @rudatune.tuned(
+        key=lambda n, *rest, scale=1: "key",
+        device=device,
+        reset=lambda: resets.append(1),
+        inputs=lambda key, n, *rest, scale: (len(key), 8, 9),
+    )
+    def total(n, *rest, scale=1):
+        device.spend(2)
+        return scale * (n + sum(rest))
+
+    @total.candidate(space={"ms": [1]}, prepare=lambda key, ms: prepared.append((key, ms)))
+    def quick(n, *rest, scale=1, ms):
+        device.spend(ms)
+        seen.add((n, rest, scale))
+        return scale * (n + sum(rest))
+
+    decision = total.tune(100, 1, scale=2)
+    assert (decision.winner, decision.trials[0].seconds) == ("quick[ms=1]", 2)
+    assert (seen, prepared) == ({(3, (8, 9), 2)}, [("key", 1)]) and resets
