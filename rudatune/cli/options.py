@@ -25,6 +25,12 @@ def add_store_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--store", metavar="URL", help="redis://... (default: RUDATUNE_STORE)")
 
 
+def add_replace_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--replace", action="store_true", help="discard what the output file holds, of any kind"
+    )
+
+
 def add_decision_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("which decisions (default: all)")
     group.add_argument("--tuner", action="append", metavar="NAME", help="as in rudatune.ops")

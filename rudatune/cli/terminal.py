@@ -96,3 +96,8 @@ def showing_warnings() -> Iterator[None]:
         yield
     finally:
         log.removeHandler(handler)
+
+
+def say_exported(written: int, kept: int, path: str) -> None:
+    others = f", and kept {kept:,} that it had" if kept else ""
+    say(f"Wrote {counted(written, 'decision')} to {path}{others}.")

@@ -12,9 +12,12 @@ class BoundMethod:
 
     def __init__(self, function: Any, instance: object) -> None:
         self.__func__, self.__self__ = function, instance
+        # For Dynamo in PyTorch 2.9, which takes an attribute with a `__get__` for a descriptor.
+        self._both = function, instance
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.__func__(self.__self__, *args, **kwargs)
+        function, instance = self._both
+        return function(instance, *args, **kwargs)
 
     def tune(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.__func__.tune(self.__self__, *args, **kwargs)

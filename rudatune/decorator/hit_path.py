@@ -41,9 +41,9 @@ def _is_compiling() -> bool:
 
 
 def _call_while_compiling(function: Any, inputs: tuple[Any, ...]) -> Any:
-    from rudatune.decorator import dynamo
+    from rudatune.tuner import dynamo
 
-    return dynamo.call(function, inputs)
+    return dynamo.call(function.tuner, function._device, function.tunables, inputs)
 
 
 _HELPERS = {

@@ -47,7 +47,7 @@ copyreg.pickle(Device, lambda device: (get_device, (str(device),)))
 
 
 def _name_of(what: Any) -> str:
-    if (torch := sys.modules.get("torch")) and isinstance(what, torch.Tensor | torch.device):
+    if (torch := sys.modules.get("torch")) and isinstance(what, (torch.Tensor, torch.device)):
         place = what if isinstance(what, torch.device) else what.device
         if place.type == "cuda" and place.index is None:
             return f"cuda:{torch.cuda.current_device()}"

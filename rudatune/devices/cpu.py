@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
+import os
 import platform
 import subprocess
 import sys
@@ -12,19 +12,26 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from rudatune.cores import usable_cores
 from rudatune.devices.cpu_stopwatch import CpuStopwatch
 from rudatune.devices.device import CallTimer, Device, HostCallTimer, Stopwatch
 from rudatune.devices.toolchain import installed_versions
 
 ASSUMED_CACHE_BYTES = 32 << 20
+WITHOUT_JIT = ", no JIT"  # in the hardware's name, under NUMBA_DISABLE_JIT
+
+_VECTOR_BYTES = {"avx512": 64, "avx2": 32}
+_AVX2_LIMITS = ("ATEN_CPU_CAPABILITY", "ONEDNN_MAX_CPU_ISA", "MKL_ENABLE_INSTRUCTIONS")
 
 
 class CpuBackend:
     unit = "cpu"
 
-    def __init__(self, model: str) -> None:
+    def __init__(self, model: str, unrestricted: CpuBackend | None = None) -> None:
         self._model = model
+        self.unrestricted = unrestricted or self  # as it is where no variable limits the process
 
     @property
     def toolchain(self) -> str:
@@ -52,8 +59,11 @@ def open_cpu() -> Device:
     name = _model_name()
     machine = platform.machine().lower()
     machine = {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)
-    extension, vector_bytes = _vector_extension(machine)
-    arch = f"{machine}-{extension}" if extension else machine
+    widest = _vector_extension(machine)
+    usable = _usable_extension(widest)
+    host_arch, arch = (f"{machine}-{each}" if each else machine for each in (widest, usable))
+    is_jit_off = os.environ.get("NUMBA_DISABLE_JIT", "").strip().lstrip("0").isdecimal()
+    model = f"{name}, {arch}{WITHOUT_JIT * is_jit_off}"
     return Device(
         kind="cpu",
         index=0,
@@ -61,10 +71,10 @@ def open_cpu() -> Device:
         arch=arch,
         properties={
             "cores": usable_cores(),
-            "vector_bytes": vector_bytes,
+            "vector_bytes": _VECTOR_BYTES.get(usable, 16),
             "last_level_cache_bytes": _last_level_cache_bytes(),
         },
-        backend=CpuBackend(f"{name}, {arch}"),
+        backend=CpuBackend(model, CpuBackend(f"{name}, {host_arch}")),
     )
 
 
@@ -84,16 +94,27 @@ def _model_name() -> str:
     return platform.processor() or platform.machine()
 
 
-def _vector_extension(machine: str) -> tuple[str, int]:
-    if machine == "aarch64":
-        return "neon", 16
+def _vector_extension(machine: str) -> str:
     if machine != "x86_64":
-        return "", 16
-    numpy_core = importlib.import_module("numpy._core._multiarray_umath")
-    features = getattr(numpy_core, "__cpu_features__", {})
-    if features.get("AVX512F"):
-        return "avx512", 64
-    return ("avx2", 32) if features.get("AVX2") else ("sse", 16)
+        return "neon" if machine == "aarch64" else ""
+    simd = np.show_config(mode="dicts").get("SIMD Extensions", {})
+    features = {*simd.get("baseline", ()), *simd.get("found", ())}
+    if features & {"AVX512F", "X86_V4"}:  # the second name is that of NumPy 2.4 and later
+        return "avx512"
+    return "avx2" if features & {"AVX2", "X86_V3"} else "sse"
+
+
+def _usable_extension(widest: str) -> str:
+    """`widest`, unless the environment limits Numba or PyTorch. Numba is slow to import and ask."""
+    if widest not in _VECTOR_BYTES:
+        return widest
+    is_generic = os.environ.get("NUMBA_CPU_NAME", "").lower() == "generic"
+    default = "" if is_generic or os.environ.get("NUMBA_ENABLE_AVX") == "0" else "+avx512f"
+    features = set(os.environ.get("NUMBA_CPU_FEATURES", default).split(","))
+    if not features & {"+avx", "+avx2", "+avx512f"}:
+        return "sse"
+    is_limited = any(os.environ.get(name, "").lower().startswith("avx2") for name in _AVX2_LIMITS)
+    return "avx2" if is_limited or "+avx512f" not in features else widest
 
 
 def _last_level_cache_bytes() -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import os
 from pathlib import Path
@@ -12,6 +13,15 @@ from rudatune.log import log
 USER = os.geteuid() if hasattr(os, "geteuid") else None  # Windows has no such owners or modes
 _DIGEST_BYTES = 32
 _ONLY_A_PLAIN_FILE = getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_NONBLOCK", 0)
+
+
+@functools.cache
+def source_digest() -> str:
+    """Of all the kernels' source, so that no edit or upgrade can leave old machine code in use."""
+    digest = hashlib.sha256()
+    for path in sorted(Path(__file__).parent.rglob("*.py")):
+        digest.update(hashlib.sha256(path.read_bytes()).digest())
+    return digest.hexdigest()
 
 
 def read_code(path: Path | None) -> bytes | None:

@@ -19,7 +19,7 @@ from rudatune.ops.convolution import conv_call
 from rudatune.ops.dispatch import TUNER, Operation
 from rudatune.ops.matrix_product import matmul_call
 from rudatune.results.request import Request
-from rudatune.store.key_format import encode_key
+from rudatune.store.key_format import key_forms
 from rudatune.store.misses import Miss
 from rudatune.tunable_set import AnySet
 
@@ -147,7 +147,7 @@ class UserSetJob:
         inputs = make_inputs(miss.inputs, str(device))
         tunables = user_code.find_set(miss, named, tuner, device, inputs)
         key = tunables._spec.key_fn(*inputs)
-        if tuner.version == miss.version and encode_key(key) != miss.key:
+        if tuner.version == miss.version and miss.key not in key_forms(key):
             raise ValueError(
                 f"made-up inputs give the key {key!r:.200}, not {miss.key_text:.200}: key_fn has "
                 "changed, or reads the inputs' values"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -73,7 +74,8 @@ def tune_prepared(
     tuner, before = prepared.tuner, prepared.tuner.stats.tunings
     request = prepared.request()
     force = forced is not None and request.address not in forced
-    decision = tuner._tune(request, force=force, widen=widen, wait=wait)
+    with _torch_threads(request.settings.threads):
+        decision = tuner._tune(request, force=force, widen=widen, wait=wait)
     if decision is None:
         if wait:
             raise TuningError("another tuning holds this key or this device, and has stalled")
@@ -86,6 +88,16 @@ def tune_prepared(
         reference=request.spec.reference.name,
         was_tuned=tuner.stats.tunings > before,
     )
+
+
+@contextlib.contextmanager
+def _torch_threads(count: int | None) -> Iterator[None]:
+    """The result is filed under this count, so PyTorch must run with it."""
+    with contextlib.ExitStack() as stack:
+        if count and (torch := sys.modules.get("torch")) and torch.get_num_threads() != count:
+            stack.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(count)
+        yield
 
 
 def result_row(job: Job, result: JobResult) -> dict[str, Any]:

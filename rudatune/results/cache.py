@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 
 import attrs
 
 from rudatune.decision import Decision, Source
+from rudatune.results.addresses import may_answer
 from rudatune.results.request import Request
 from rudatune.store.protocol import Scope, Store, Unread
 from rudatune.store.record import Address, Record
@@ -56,17 +57,18 @@ class ResultCache:
     def __init__(self, store: Store) -> None:
         self.store = store
         self._entries: dict[Address, Entry] = {}
+        self._in_clear: dict[Address, Address] = {}  # where release 0.1 has the same result
 
     def get(self, address: Address) -> Entry | None:
         """From memory alone."""
         return self._entries.get(address)
 
-    def reload(self, address: Address) -> Entry | None:
+    def reload(self, address: Address, fallbacks: Sequence[Address] = ()) -> Entry | None:
         """Ask the store, which another process may have written to."""
         entry = self._entries.get(address)
         if entry is not None and not entry.is_saved:
             return entry
-        record = self.store.load(address)
+        record = self.store.load(address) or self._load_fallback(address, fallbacks)
         if record is not None and (entry is None or entry.record != record):
             entry = self._entries[address] = Entry(record, "pinned" if record.pinned else "stored")
         return entry
@@ -80,6 +82,8 @@ class ResultCache:
                 return entry
         entry = Entry(record, source, self.store.save(record), True, tuned_sets)
         self._entries[record.address] = entry
+        if entry.is_saved and (outdated := self._in_clear.pop(record.address, None)):
+            self.store.remove(outdated)
         return entry
 
     def records(
@@ -90,9 +94,17 @@ class ResultCache:
         yield from unsaved.values()
         for record in self.store.records(tuner, None, unread):
             if version in (None, record.address.version) and record.address not in unsaved:
-                yield record
+                yield record if record.exact_hardware else record.with_hashed_strings()
 
     def clear(self, scope: Scope) -> None:
         self.store.clear(scope)
         for address in filter(scope.holds, list(self._entries)):
             self._entries.pop(address, None)
+
+    def _load_fallback(self, address: Address, fallbacks: Sequence[Address]) -> Record | None:
+        for record in filter(None, map(self.store.load, fallbacks)):
+            if may_answer(record, address):
+                if record.address.hardware == address.hardware:
+                    self._in_clear[address] = record.address
+                return attrs.evolve(record.with_hashed_strings(), address=address)
+        return None

@@ -74,7 +74,7 @@ class Results:
         own = _classify(cache.get(request.address), request)
         # Another process may have settled a provisional result.
         if reload and (own.state not in wanted or own.state is State.PROVISIONAL):
-            own = _classify(cache.reload(request.address), request)
+            own = _classify(cache.reload(request.address, request.fallbacks), request)
         if own.state in wanted:
             return own
         if own.state is State.STALE and own.entry.record.toolchain == request.toolchain:  # type: ignore[union-attr]
@@ -91,7 +91,7 @@ class Results:
             known_names = ", ".join(request.spec.members)
             raise ValueError(f"cannot pin {name!r}: the set has only {known_names}")
         cache = self.store_cache(request.settings)
-        earlier = cache.reload(request.address)
+        earlier = cache.reload(request.address, request.fallbacks)
         record = earlier.record if earlier else request.empty_record()
         for trial in record.trials:
             if trial.name == name and trial.status == "wrong":
@@ -109,6 +109,8 @@ class Results:
             others = at_other_thread_counts(address)
             if shipped and (theirs := shipped.record.address) in (address, *others):
                 others = others[: (address, *others).index(theirs)]
+            keys = dict.fromkeys(each.key for each in (address, *request.fallbacks))
+            others = [other._replace(key=key) for other in others for key in keys]
             stored = self._other_counts[cache, address] = list(cache.store.existing(others))
         for other in stored:
             found = _classify(cache.get(other) or cache.reload(other), request)

@@ -18,7 +18,7 @@ def merge(records: Iterable[Record]) -> list[tuple[Record, list[str]]]:
         does not depend on the order of `records`.
     """
     by_address: dict[Address, list[Record]] = {}
-    for record in records:
+    for record in map(Record.with_hashed_strings, records):
         by_address.setdefault(record.address, []).append(record)
     kept = ((max(group, key=_preference), group) for group in by_address.values())
     return [(best, sorted({str(r.winner) for r in g} - {str(best.winner)})) for best, g in kept]
@@ -36,17 +36,13 @@ def import_records(store: Store, records: Iterable[Record]) -> dict[str, int]:
         stored = store.load(record.address)
         if stored == record:
             counts["unchanged"] += 1
-        elif stored and _rank(stored) > _rank(record):
+        elif stored and stored.precedence > record.precedence:
             counts["left as stored"] += 1
         elif store.save(record):
             counts["replaced" if stored else "new"] += 1
     return counts
 
 
-def _rank(record: Record) -> tuple[bool, bool]:
-    return record.pinned, record.finished and record.winner is not None
-
-
 def _preference(record: Record) -> tuple[tuple[bool, bool], float, bytes]:
     seconds = seconds_of(record, record.winner)
-    return _rank(record), -math.inf if seconds is None else -seconds, dumps(record)
+    return record.precedence, -math.inf if seconds is None else -seconds, dumps(record)

@@ -12,7 +12,7 @@ import attrs
 from rudatune.log import log
 from rudatune.settings import Settings
 from rudatune.store.choose import open_store
-from rudatune.store.export import read_export
+from rudatune.store.export import by_address, read_export
 from rudatune.store.protocol import Store, Unread
 from rudatune.store.record import Address, Record
 from rudatune.store.redis_store import RedisStore
@@ -116,7 +116,7 @@ def search(records: list[Record], word: str) -> list[Record]:
 
 def differences(old: Iterable[Record], new: Iterable[Record]) -> tuple[dict[Address, Change], int]:
     """The addresses whose winner or pin differs, in order, and how many are the same."""
-    before, after = ({r.address: r for r in records if r.winner} for records in (old, new))
+    before, after = (by_address(r for r in records if r.winner) for records in (old, new))
     pairs = {address: (before.get(address), after.get(address)) for address in before | after}
     changes = {
         address: (a, b)

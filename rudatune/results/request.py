@@ -20,6 +20,7 @@ class Request:
     """A call's set, key and inputs, with the settings in force and the address of its result."""
 
     address: Address
+    fallbacks: tuple[Address, ...] = ()  # see `addresses.py`
     device: Device
     tunables: AnySet
     key: Any
@@ -50,6 +51,7 @@ class Request:
             arch=self.device.arch,
             toolchain=self.toolchain,
             ranking=(),
+            exact_hardware=True,
         )
 
     def __str__(self) -> str:

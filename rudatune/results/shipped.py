@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from importlib.resources.abc import Traversable
 
 from rudatune.decision import printable
+from rudatune.devices.cpu import WITHOUT_JIT
 from rudatune.log import log
 from rudatune.results.cache import Entry
 from rudatune.results.request import Request
@@ -50,6 +51,7 @@ class Shipped:
             or (
                 record.arch == device.arch
                 and _is_real(record.address.hardware) == _is_real(hardware)
+                and (WITHOUT_JIT in hardware or WITHOUT_JIT not in record.address.hardware)
             )
         ]
         return sorted(
@@ -67,7 +69,7 @@ class Shipped:
         by_key = defaultdict(list)
         for file in self._files:
             try:
-                for record in read_export(file):
+                for record in map(Record.with_hashed_strings, read_export(file)):
                     by_key[record.address._replace(hardware="")].append(record)
             except (OSError, ValueError) as error:
                 log.warning("%s", printable(f"ignoring the shipped results {file}: {error}"))

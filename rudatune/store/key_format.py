@@ -1,12 +1,17 @@
-"""Keys as text: two keys give the same text exactly when they are one dict key."""
+"""Keys as text: two keys give the same text exactly when they are one dict key.
+
+A string other than a short identifier may be the caller's data, so only its hash is stored.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import enum
 import functools
+import hashlib
 import json
 import math
+import re
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -18,6 +23,10 @@ MAX_DEPTH = 32
 MAX_PARTS = 10_000
 MAX_TEXT = 1 << 20
 MAX_INT_BITS = 4096
+LONGEST_READABLE = 20
+
+# What the default key says about an array, such as "axis 1" or "scipy.csr_matrix".
+_ARRAY_TERMS = re.compile(r"axis \d\d?|(jaxlib|numpy|pandas|scipy|torch)\.\w{1,30}")
 
 _ALLOWED = (
     "a key holds None, numbers, strings, bytes, enums, types, dtypes, tuples, frozensets, and "
@@ -27,10 +36,61 @@ _ALLOWED = (
 
 def encode_key(key: object) -> str:
     """Canonical JSON for `key`, or an error that names the field which cannot be stored."""
-    text = canonical_json(_Encoder().encode(key, "key", 0))
-    if len(text) > MAX_TEXT:
-        raise ValueError(f"the key takes {len(text):,} characters; the limit is {MAX_TEXT:,}")
-    return text
+    return key_forms(key)[0]
+
+
+def key_forms(key: object) -> tuple[str, str]:
+    """The key as it is stored, and with its strings in clear, as release 0.1 stored it."""
+    encoder = _Encoder()
+    clear = canonical_json(encoder.encode(key, "key", 0))
+    if len(clear) > MAX_TEXT:
+        raise ValueError(f"the key takes {len(clear):,} characters; the limit is {MAX_TEXT:,}")
+    return hash_strings(clear)[0] if encoder.may_hold_data else clear, clear
+
+
+def hash_strings(key: str, description: str = "") -> tuple[str, str]:
+    """A key's JSON and its description as they are stored, from either of the key's forms."""
+    hashed: list[str | bytes] = []
+
+    def rewrite(part: Any) -> Any:
+        match part:
+            case list():
+                return list(map(rewrite, part))
+            case {"set": list(members)}:
+                return {"set": sorted(map(rewrite, members), key=canonical_json)}
+            case {"fields": dict(fields)}:
+                return part | {"fields": {name: rewrite(each) for name, each in fields.items()}}
+            case {"bytes": str(digits)} if re.fullmatch("(?:[0-9a-f]{2})*+", digits):
+                text: str | bytes = bytes.fromhex(digits)
+            case str():
+                text = part
+            case _:
+                return part
+        if _is_readable(text):
+            return part
+        hashed.append(text)
+        return {"hash": _hash_of(text)}
+
+    try:
+        key = canonical_json(rewrite(json.loads(key)))
+    except RecursionError:  # no release wrote this key, and none will look for it
+        return key, description
+    for text in sorted(set(hashed), key=lambda text: -len(repr(text))):
+        description = description.replace(repr(text), describe_key(text))
+    return key, description
+
+
+def _is_readable(text: str | bytes) -> bool:
+    if isinstance(text, bytes):
+        return text.isascii() and _is_readable(text.decode())
+    is_short_identifier = len(text) <= LONGEST_READABLE and text.isidentifier()
+    return is_short_identifier or not text or bool(_ARRAY_TERMS.fullmatch(text))
+
+
+def _hash_of(text: str | bytes) -> str:
+    """It has no salt, since machines must agree on it to share results."""
+    data = b"b" + text if isinstance(text, bytes) else b"s" + text.encode(errors="surrogatepass")
+    return hashlib.sha256(data).hexdigest()[:24]
 
 
 canonical_json = json.JSONEncoder(sort_keys=True, separators=(",", ":"), allow_nan=False).encode
@@ -39,6 +99,8 @@ _dtype_text = functools.lru_cache(maxsize=256)(str)  # NumPy takes microseconds 
 
 def describe_key(key: object) -> str:
     """`repr`, but the same in every process, for people to read."""
+    if isinstance(key, str | bytes) and not _is_readable(key):
+        return f"<hash {_hash_of(key)[:8]}>"
     if isinstance(key, frozenset):
         return "frozenset({" + ", ".join(sorted(map(describe_key, key))) + "})"
     if (fields := _fields(key)) is None:
@@ -87,7 +149,8 @@ def _fields(value: Any) -> list[tuple[str, Any]] | None:
 
 class _Encoder:
     def __init__(self) -> None:
-        self._parts = 0
+        self._parts = self._characters = 0
+        self.may_hold_data = False
 
     def encode(self, value: Any, path: str, depth: int) -> Any:
         self._parts += 1
@@ -96,8 +159,10 @@ class _Encoder:
         if self._parts > MAX_PARTS:
             raise ValueError(f"the key has more than {MAX_PARTS:,} parts, at {path}")
         # The most common parts come first: in the mode "adaptive" a miss costs little else.
-        if type(value) is str or (type(value) is int and value.bit_length() <= MAX_INT_BITS):
+        if type(value) is int and value.bit_length() <= MAX_INT_BITS:
             return value
+        if isinstance(value, (str, bytes)):  # a StrEnum too, since it equals its value
+            return self._encode_text(value, path)
         if type(value) is tuple:
             return [self.encode(part, f"{path}[{at}]", depth + 1) for at, part in enumerate(value)]
         if isinstance(value, np.dtype):
@@ -117,6 +182,13 @@ class _Encoder:
         named = {label[1:]: part for label, part in parts.items()}
         return {"class": _type_name(type(value)), "fields": named}
 
+    def _encode_text(self, text: str | bytes, path: str) -> Any:
+        self._characters += len(text)
+        if self._characters > MAX_TEXT:
+            raise ValueError(f"the key takes more than {MAX_TEXT:,} characters, at {path}")
+        self.may_hold_data |= not _is_readable(text)
+        return {"bytes": text.hex()} if isinstance(text, bytes) else str.__str__(text)
+
 
 def _encode_leaf(value: Any, path: str) -> Any:
     if value is None:
@@ -125,11 +197,7 @@ def _encode_leaf(value: Any, path: str) -> Any:
         if np.isnat(value):
             raise ValueError(f"{path} is NaT, which equals no key, not even itself")
         return {"time": str(value)}
-    # These come before enums, because an IntEnum or a StrEnum equals its value.
-    if isinstance(value, str):
-        return str.__str__(value)
-    if isinstance(value, bytes):
-        return {"bytes": value.hex()}
+    # These come before enums, because an IntEnum equals its value.
     if isinstance(value, int | float | complex | np.number | np.bool_):
         return _encode_number(value, path)
     if isinstance(value, enum.Enum):

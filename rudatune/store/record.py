@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, get_args
 import attrs
 
 from rudatune.decision import Status, Trial
-from rudatune.store.key_format import canonical_json
+from rudatune.store.key_format import canonical_json, hash_strings
 
 FORMAT = 1
 MAX_DOCUMENT_BYTES = 256 << 20
@@ -93,6 +93,20 @@ class Record:
     causes: Mapping[str, Cause] = attrs.field(factory=dict)  # by candidate
     compile_seconds: Mapping[str, float] = attrs.field(factory=dict)  # of those that took long
     doubt: Doubt | None = None
+    # Release 0.1 named the host's own hardware, even in a process that could use only part of it.
+    exact_hardware: bool = False
+
+    def with_hashed_strings(self) -> Record:
+        """Release 0.1 stored every string of a key in clear."""
+        key, key_text = hash_strings(self.address.key, self.key_text)
+        if key == self.address.key:
+            return self
+        return attrs.evolve(self, address=self.address._replace(key=key), key_text=key_text)
+
+    @property
+    def precedence(self) -> tuple[bool, bool]:
+        """In a merge, a record does not replace one for which this is greater."""
+        return self.pinned, self.finished and self.winner is not None
 
     @property
     def winner(self) -> str | None:
@@ -117,6 +131,7 @@ def to_json(record: Record) -> dict[str, Any]:
         "version": address.version,
         "set": address.set_name,
         "hardware": address.hardware,
+        **({"exact_hardware": True} if record.exact_hardware else {}),
         "arch": record.arch,
         "toolchain": record.toolchain,
         "key": json.loads(address.key),
@@ -165,6 +180,7 @@ def from_json(document: Any) -> Record:
         finished=field_of(document, "finished", bool),
         pinned=field_of(document, "pinned", bool),
         shortlisted=document.get("shortlisted") is True,
+        exact_hardware=document.get("exact_hardware") is True,
         compile_seconds={
             e["name"]: _seconds_of(e, "compile_seconds") for e in entries if "compile_seconds" in e
         },

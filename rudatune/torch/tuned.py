@@ -75,7 +75,7 @@ def _autocast_device(tensor: Any) -> str:
 
 def _tensors_in(value: Any) -> Iterator[Any]:
     """Those in containers too, and a module's parameters, as for the `self` of a method."""
-    if value is None or isinstance(value, int | float | str):
+    if value is None or isinstance(value, (int, float, str)):  # PyTorch 2.9 cannot trace a union
         return
     for leaf in tree_leaves(value):
         if isinstance(leaf, torch.Tensor):

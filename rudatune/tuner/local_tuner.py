@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 import sys
 import weakref
@@ -18,6 +19,7 @@ from rudatune.decision import Decision
 from rudatune.devices import Device, get_device
 from rudatune.devices.arrays import is_stream, stream_handle
 from rudatune.errors import TuningError, Unsupported
+from rudatune.results.addresses import addresses_of, hardware_names, holds_tensor, torch_threads
 from rudatune.results.lookup import Results
 from rudatune.results.request import Request
 from rudatune.settings import (
@@ -29,9 +31,8 @@ from rudatune.settings import (
     validate,
 )
 from rudatune.store.export import write_export
-from rudatune.store.key_format import encode_key
+from rudatune.store.key_format import key_forms
 from rudatune.store.protocol import Scope, Unread
-from rudatune.store.record import Address
 from rudatune.tunable import check_name
 from rudatune.tunable_set import AnySet, TunableSet
 from rudatune.tuner.builds import Builds
@@ -292,24 +293,26 @@ class LocalTuner:
         self._routes.drop(request.key, request.device, tunables.name)
         return entry.decision(request)
 
-    def export(self, path: str | os.PathLike[str]) -> None:
+    def export(self, path: str | os.PathLike[str], *, replace: bool = False) -> None:
         """Write the results of this name and version, for every device, to one file.
 
         Args:
-            path: The file, which is replaced. Give it to another tuner as `shipped`.
+            path: The file, to give to another tuner as `shipped`. If it is an export already, it
+                keeps its other results, and any that only there are pinned or finished.
+            replace: Discard what the file holds, even if it is no export.
 
         Raises:
-            OSError: The file cannot be written, or the store cannot be read. The file is then
-                left as it was.
+            OSError: The file is no export or cannot be written, or the store cannot be read. The
+                file is then left as it was.
         """
         unread: list[Unread] = []
-        records = {
-            record.address: record
+        records = [
+            record
             for cache in self._results.all_caches(resolve(self._settings))
             for record in cache.records(self._name, self._version, unread)
             if record.winner is not None
-        }
-        write_export(Path(path), records.values(), unread)
+        ]
+        write_export(Path(path), records, unread, replace=replace)
 
     def clear(self, *, device: Device | str | None = None, key: object = _EVERY) -> None:
         """Forget this version's results, stored ones too.
@@ -323,10 +326,15 @@ class LocalTuner:
         """
         settings = resolve(self._settings)
         found = None if device is None else get_device(device)
-        hardware = found._backend.hardware(settings.thread_count) if found else None
-        key_text = None if key is _EVERY else encode_key(key)
+        hardware: set[str | None] = {None}
+        if found:
+            default = settings.thread_count
+            counts = default, settings.threads or torch_threads(found) or default
+            hardware = {name for n in counts for name in hardware_names(found, n, default)}
+        keys = {None} if key is _EVERY else set(key_forms(key))
         for cache in self._results.all_caches(settings):
-            cache.clear(Scope(self._name, self._version, hardware, key_text))
+            for name, key_text in itertools.product(hardware, keys):
+                cache.clear(Scope(self._name, self._version, name, key_text))
         self._misses.predictors.clear()
         if key is _EVERY:
             self._routes.drop_all()
@@ -355,6 +363,7 @@ class LocalTuner:
         stream: object = None,
         call_settings: dict[str, Any] | None = None,
         key: object = _EVERY,
+        is_compiled: bool = False,  # by `torch.compile`, which hands over no inputs
     ) -> Request:
         _check_call(tunables, inputs)
         if key is _EVERY or (inputs and tunables._spec.quick_key_fn):
@@ -364,9 +373,18 @@ class LocalTuner:
             settings = attrs.evolve(settings, threads=tunables._spec.threads)
         if stream is None and found.kind != "cpu":
             stream = next(filter(is_stream, inputs), None)
-        hardware = found._backend.hardware(settings.thread_count)
+        threads = default_threads = settings.thread_count
+        count = None if settings.threads else torch_threads(found)
+        if count not in (None, threads) and (is_compiled or holds_tensor(inputs)):
+            settings = attrs.evolve(settings, threads=count)
+            threads = settings.thread_count
+        hardware = hardware_names(found, threads, default_threads)
+        address, *fallbacks = addresses_of(
+            (self._name, self._version, tunables.name), hardware, key
+        )
         return Request(
-            address=Address(self._name, self._version, tunables.name, hardware, encode_key(key)),
+            address=address,
+            fallbacks=tuple(fallbacks),
             device=found,
             tunables=tunables,
             key=key,
@@ -383,7 +401,7 @@ class LocalTuner:
         return self._route_of_miss(*call)
 
     def _route_while_tracing(self, device: Device | str, tunables: AnySet, key: object) -> Route:
-        request = self._request(device, tunables, (), key=key)
+        request = self._request(device, tunables, (), key=key, is_compiled=True)
         return route_through(tunables, self._misses.answer(request, is_traced=True).names)
 
     def _route_of_miss(

@@ -147,7 +147,7 @@ class MissPath:
         def wait_and_tune() -> Entry | None:
             if not lock.wait(lambda: finished() is not None, 10 * STALL_SECONDS if wait else 0):
                 return finished()
-            earlier = cache.reload(request.address)
+            earlier = cache.reload(request.address, request.fallbacks)
             if earlier and earlier.record.shortlisted and request.settings.shortlist is None:
                 return finished() or self._tune_locked(request, lock, force=force, widen=True)
             return finished() or self._tune_locked(request, lock, force=force, widen=widen)

@@ -140,8 +140,9 @@ def test_a_damaged_record_stops_only_an_export_that_would_lose_it(tmp_path, cach
     Lab().tuner.export("tuned.json")
     stored_files(cache_dir)[0].write_text("{")
     with pytest.raises(OSError, match="is damaged"):
-        Lab().tuner.export("tuned.json")
-    assert (cli("export", "tuned.json").status, cli("export", "new.json").status) == (2, 0)
+        Lab().tuner.export("tuned.json", replace=True)
+    assert cli("export", "tuned.json", "--replace").status == 2
+    assert cli("export", "tuned.json").status == cli("export", "new.json").status == 0
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs file modes")

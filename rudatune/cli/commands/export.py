@@ -1,5 +1,6 @@
 """Write stored decisions to one file, for `LocalTuner(shipped=...)` or `rudatune import`.
 
+An existing export keeps its other decisions, and any other file is refused.
 The same decisions always give the same text, so the file can live under version control.
 
 example:
@@ -12,7 +13,7 @@ import argparse
 from pathlib import Path
 
 from rudatune.cli import options
-from rudatune.cli.terminal import complain, counted, say
+from rudatune.cli.terminal import complain, say_exported
 from rudatune.results import query
 from rudatune.store.export import export_text, write_export
 from rudatune.store.protocol import Unread
@@ -22,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     target = parser.add_mutually_exclusive_group()
     target.add_argument("file", nargs="?", metavar="FILE", help="default: the standard output")
     target.add_argument("--output", "--out", "-o", metavar="FILE", help="the same as FILE")
+    options.add_replace_option(parser)
     options.add_decision_options(parser)
 
 
@@ -36,6 +38,6 @@ def run(args: argparse.Namespace) -> int:
     if (path := args.file or args.output) in (None, "-"):
         print(export_text(records), end="")
     else:
-        write_export(Path(path), records, unread)
-        say(f"Wrote {counted(len(records), 'decision')} to {path}.")
+        kept = write_export(Path(path), records, unread, replace=args.replace)
+        say_exported(len(records), kept, path)
     return 0

@@ -20,7 +20,7 @@ from numba.cuda import dispatcher
 from numba.cuda.core.compiler_lock import global_compiler_lock
 
 from rudatune.devices.cuda.versions import nvvm_version
-from rudatune.kernels.code_cache import read_code, write_code
+from rudatune.kernels.code_cache import read_code, source_digest, write_code
 from rudatune.kernels.cuda.elements import Element
 from rudatune.kernels.cuda.parameters import Int64, numba_type
 from rudatune.kernels.cuda.tracing import TENSOR_MAP
@@ -143,8 +143,5 @@ def _fake_current_device(capability: tuple[int, int]) -> Iterator[None]:
 @functools.cache
 def _toolchain() -> str:
     """Changes with the compilers, and with any edit to the kernels."""
-    digest = hashlib.sha256()
-    for path in sorted(Path(__file__).parent.rglob("*.py")):
-        digest.update(path.read_bytes())
     versions = numba.__version__, numba_cuda.__version__, nvvm_version(), nvjitlink.version()
-    return f"{digest.hexdigest()} {versions}"
+    return f"{source_digest()} {versions}"

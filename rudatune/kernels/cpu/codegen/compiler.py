@@ -22,8 +22,9 @@ from numba.core import compiler, serialize
 from numba.core.caching import NullCache
 from numba.core.compiler_lock import global_compiler_lock
 
+from rudatune.errors import Unsupported
 from rudatune.fork_guard import NO_FORK
-from rudatune.kernels.code_cache import USER, read_code, write_code
+from rudatune.kernels.code_cache import USER, read_code, source_digest, write_code
 from rudatune.kernels.cpu.codegen.intrinsics import unpacker
 from rudatune.kernels.cpu.codegen.simd import Code
 from rudatune.kernels.cpu.host import Target, native_target
@@ -119,6 +120,8 @@ def _numba_type(value: Any) -> Any:
 
 
 def _compile(function: Callable[..., None], folder: Path | None) -> Compiled:
+    if numba.config.DISABLE_JIT:  # type: ignore[attr-defined]
+        raise Unsupported("it must be compiled, and NUMBA_DISABLE_JIT is set")
     dispatcher: Any = numba.njit(nogil=True, **_LOOP_OPTIONS)(function)
     dispatcher._cache = _LoopCache(f"{function.__module__}.{function.__name__}", folder)
     signature = (numba.int64,) * function.__code__.co_argcount
@@ -197,9 +200,6 @@ def _path(name: str, folder: Path | None, kind: str) -> Path | None:
 
 @functools.cache
 def _toolchain() -> str:
-    digest = hashlib.sha256()
-    for path in sorted(Path(__file__).parent.rglob("*.py")):
-        digest.update(path.read_bytes())
     versions = numba.__version__, llvmlite.__version__, np.__version__, sys.version
     # Users who share the folder load only their own files, so they must not replace each other's.
-    return f"{digest.hexdigest()} {versions} {native_target()} {USER}"
+    return f"{source_digest()} {versions} {native_target()} {USER}"
