@@ -21,7 +21,9 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 # Triton reads this as it is imported, and PyTorch may import it at any time.
-os.environ["TRITON_INTERPRET"] = "1"
+# Only `tests.gpu_check` on a real GPU, which is no rehearsal, runs Triton's compiled kernels.
+if "RUDATUNE_TEST_EVENTS" not in os.environ or "RUDATUNE_TEST_REHEARSAL" in os.environ:
+    os.environ["TRITON_INTERPRET"] = "1"
 
 # A shell's background job ignores Ctrl-C, and so would the scripts that tests send it to.
 signal.signal(signal.SIGINT, signal.default_int_handler)

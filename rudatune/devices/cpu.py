@@ -38,7 +38,9 @@ class CpuBackend:
         return installed_versions("numba", "llvmlite", "numpy")
 
     def hardware(self, threads: int) -> str:
-        return f"{self._model}, {threads} thread{'s' * (threads > 1)}"
+        # A candidate may launch emulated kernels, whose times say nothing about this machine.
+        is_emulated = "_RUDATUNE_EMULATOR" in os.environ and self is not self.unrestricted
+        return f"{'Emulated ' * is_emulated}{self._model}, {threads} thread{'s' * (threads > 1)}"
 
     def is_capturing(self, stream: object, inputs: Sequence[Any]) -> bool:
         return False

@@ -10,6 +10,7 @@ from importlib.resources.abc import Traversable
 from rudatune.decision import printable
 from rudatune.devices.cpu import WITHOUT_JIT
 from rudatune.log import log
+from rudatune.results.addresses import may_answer
 from rudatune.results.cache import Entry
 from rudatune.results.request import Request
 from rudatune.results.thread_counts import distance, model_of
@@ -44,10 +45,11 @@ class Shipped:
     def _matches(self, address: Address, request: Request) -> list[Record]:
         """Those of the same model, then of the same architecture, each by thread count."""
         hardware, device = request.address.hardware, request.device
+        own = {each.hardware for each in (request.address, *request.fallbacks)}
         found = [
             record
             for record in self._records.get(address, [])
-            if record.address.hardware == hardware
+            if (record.address.hardware in own and may_answer(record, request.address))
             or (
                 record.arch == device.arch
                 and _is_real(record.address.hardware) == _is_real(hardware)

@@ -4,11 +4,13 @@ import json
 from html.parser import HTMLParser
 from pathlib import Path
 
+import attrs
 import numpy as np
 import pytest
 
 from rudatune import LocalTuner, Tunable, TunableSet, Unsupported
 from rudatune.decision import printable
+from rudatune.store.files import FileStore
 from rudatune.testing import FakeDevice
 from tests.cli.running import FIXTURES
 
@@ -83,7 +85,7 @@ def test_times_of_zero_and_a_decision_with_no_winner_are_shown(cli):
 
 
 @pytest.fixture(params=MARKUP, ids=["script", "attribute", "rich", "escapes"])
-def text(request):
+def text(request, cache_dir):
     """Stores a decision with this text in every place that an author can put it."""
     text = request.param
 
@@ -93,6 +95,8 @@ def text(request):
     tunables = TunableSet(lambda x: (text,), name=text)
     tunables = tunables.with_(Tunable(text, np.copy)).with_(Tunable("other", refuse))
     LocalTuner(text, text).tune(FakeDevice(text), tunables, (np.ones(3),))
+    store = FileStore(cache_dir)  # release 0.1 stored such a key in clear
+    store.save(attrs.evolve(next(store.records()), key_text=repr((text,))))
     return text
 
 

@@ -282,6 +282,8 @@ def test_a_stored_winner_is_what_is_traced_and_it_may_refuse(transform, key):
 @pytest.mark.slow
 @pytest.mark.parametrize("strict", [False, True])
 def test_an_export_keeps_its_dynamic_sizes(strict):
+    if strict and torch.__version__ < "2.10":
+        pytest.xfail("with dynamic sizes, strict export needs `forward` to be a plain method")
     layer, shapes = Layer(), ({0: torch.export.Dim("rows", min=2, max=1000)},)
     program = torch.export.export(layer, (random(4, 6),), dynamic_shapes=shapes, strict=strict)
     torch.testing.assert_close(program.module()(random(99, 6)), random(99, 6) @ layer.weight)

@@ -19,6 +19,7 @@ LIMITS = [
 @pytest.fixture
 def process(monkeypatch):
     """`process(**variables)` is a new tuner on an AVX-512 host, as in such a process."""
+    monkeypatch.delenv("_RUDATUNE_EMULATOR", raising=False)
     monkeypatch.setattr(cpu, "_vector_extension", lambda machine: "avx512")
 
     def start(variables=(), **settings):
@@ -69,6 +70,14 @@ def test_only_a_run_without_the_jit_follows_an_ordinary_one(process, limit, cach
     assert winner(process(limit)) == "b"
     process(limit).clear(device="cpu")
     assert winner(process(limit)) is None
+
+
+def test_times_under_the_emulator_are_not_the_hosts(process, monkeypatch):
+    monkeypatch.setenv("_RUDATUNE_EMULATOR", "h100")
+    process().pin("cpu", SET, ("",), "b")
+    assert winner(process()) == "b"
+    monkeypatch.delenv("_RUDATUNE_EMULATOR")
+    assert winner(process()) is None
 
 
 def test_calls_on_tensors_are_filed_under_pytorchs_thread_count(torch):
