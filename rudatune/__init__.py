@@ -12,6 +12,8 @@ from rudatune.tunable_set import Outcome, TunableSet
 from rudatune.tuner import LocalTuner, Stats
 from rudatune.values.registry import register_type
 
+__version__ = "0.2.0"
+
 __all__ = [
     "Decision",
     "Device",

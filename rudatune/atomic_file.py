@@ -1,4 +1,4 @@
-"""Replacing a file so that a reader sees the old text or the new, never a part."""
+"""Writing files safely: a reader sees the old text or the new, and a cache starts private."""
 
 from __future__ import annotations
 
@@ -28,6 +28,15 @@ def write_atomically(path: Path, data: bytes, mode: int | None = None) -> None:
         with contextlib.suppress(OSError):
             draft.unlink()
         raise
+
+
+def make_folder(folder: Path, cache: Path) -> None:
+    """Make `folder` in `cache`, which is private to this user unless it was there already.
+
+    Folders within it follow the umask, so that users can share a cache that they have opened up.
+    """
+    cache.mkdir(0o700, parents=True, exist_ok=True)
+    folder.mkdir(parents=True, exist_ok=True)
 
 
 def despite_readers(change: Callable[[], object]) -> None:

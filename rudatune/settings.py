@@ -183,7 +183,6 @@ _UNSET = object()
 _changing = threading.RLock()
 # Oldest first. A `configure` outside any `with` drops out as soon as its result is discarded.
 _unended: list[weakref.ref[Configuration]] = []
-_last_read: tuple[object, dict[str, str]] = None, {}  # the environment, and what it set
 _listeners: list[Callable[[], None]] = []
 
 
@@ -240,13 +239,9 @@ def resolve(own: Mapping[str, Any] = {}, call: Mapping[str, Any] = {}) -> Settin
 
 
 def _environment_texts() -> dict[str, str]:
-    """By setting. Comparing the whole environment is ten times quicker than asking it for each."""
-    global _last_read
-    before, texts = _last_read
-    if (now := getattr(os.environ, "_data", os.environ)) != before:
-        texts = {name: os.environ.get(each, "").strip() for name, each in _VARIABLES.items()}
-        _last_read = dict(now), (texts := {name: text for name, text in texts.items() if text})
-    return texts
+    """By setting, of the variables that are set."""
+    texts = {name: os.environ.get(variable, "").strip() for name, variable in _VARIABLES.items()}
+    return {name: text for name, text in texts.items() if text}
 
 
 def configured() -> dict[str, Any]:

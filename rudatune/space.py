@@ -5,15 +5,15 @@ from __future__ import annotations
 import enum
 import functools
 import itertools
-import math
 from array import array
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 MAX_CONFIGURATIONS = 2**24
+MAX_LISTED = 2**20  # values of one axis, or configurations of `Space.of`: each is held in memory
 
 Config = dict[str, Any]
 Positions = NDArray[np.integer]
@@ -29,7 +29,8 @@ class Space:
 
     Raises:
         TypeError: An axis is no list of values.
-        ValueError: An axis is empty or repeats a value, or the product exceeds 16,777,216.
+        ValueError: An axis is empty, repeats a value or has more than 1,048,576, or the product
+            exceeds 16,777,216.
 
     Example:
         >>> list(Space({"rows": [1, 2], "columns": [1, 2]}, lambda rows, columns: rows > columns))
@@ -47,9 +48,20 @@ class Space:
         if where is not None and not callable(where):
             raise TypeError(f"`where` must be callable, not {type(where).__name__}")
         self._where = where
-        self._axes = {name: _axis_values(name, values) for name, values in axes.items()}
-        self._size = math.prod(map(len, self._axes.values()))
-        _check_size(self._size)
+        self._axes: dict[str, tuple[Any, ...]] = {}
+        self._size = 1
+        for name, values in axes.items():
+            self._axes[name] = _axis_values(name, values)
+            self._size *= len(self._axes[name])
+            if self._size > MAX_CONFIGURATIONS:
+                raise ValueError(
+                    f"a space holds at most {MAX_CONFIGURATIONS:,} configurations before `where`, "
+                    f"and this one has {self._size:,} or more: shorten its axes, or list the "
+                    "configurations with Space.of"
+                )
+        for name, values in self._axes.items():
+            if len(set(map(value_label, values))) < len(values):
+                raise ValueError(f"axis {name!r} repeats a value, or has two that print alike")
 
     @staticmethod
     def of(configs: Iterable[Mapping[str, Any]]) -> Space:
@@ -62,7 +74,7 @@ class Space:
             A space of exactly these configurations, in this order.
 
         Raises:
-            ValueError: There is none, or one is listed twice.
+            ValueError: There are none or more than 1,048,576, or one is listed twice.
         """
         return _ListedSpace(configs)
 
@@ -138,8 +150,10 @@ class _ListedSpace(Space):
     def __init__(self, configs: Iterable[Mapping[str, Any]]) -> None:
         self._configs: list[Config] = []
         self._by_label: dict[str, int] = {}
+        if isinstance(configs, Sized):
+            _check_count(len(configs), "Space.of", "configurations")
         for position, config in enumerate(configs):
-            _check_size(position + 1)
+            _check_count(position + 1, "Space.of", "configurations")
             if not isinstance(config, Mapping):
                 raise TypeError(f"configuration {position} must be a mapping, not {config!r}")
             label = config_label(config)
@@ -221,18 +235,15 @@ def _axis_values(name: str, values: Iterable[Any]) -> tuple[Any, ...]:
         raise TypeError(f"an axis is named by a string, not {name!r}")
     if isinstance(values, str | bytes) or not isinstance(values, Iterable):
         raise TypeError(f"axis {name!r} needs a list of values, not {values!r}")
-    listed = tuple(itertools.islice(values, MAX_CONFIGURATIONS + 1))
-    _check_size(len(listed))
+    listed = tuple(itertools.islice(values, MAX_LISTED + 1))
+    _check_count(len(listed), f"axis {name!r}", "values")
     if not listed:
         raise ValueError(f"axis {name!r} has no values")
-    if len(set(map(value_label, listed))) < len(listed):
-        raise ValueError(f"axis {name!r} repeats a value, or has two that print alike")
     return listed
 
 
-def _check_size(size: int) -> None:
-    if size > MAX_CONFIGURATIONS:
+def _check_count(count: int, owner: str, items: str) -> None:
+    if count > MAX_LISTED:
         raise ValueError(
-            f"a space holds at most {MAX_CONFIGURATIONS:,} configurations before `where`, "
-            f"and this one has {size:,} or more: shorten its axes, or list them with Space.of"
+            f"{owner} takes at most {MAX_LISTED:,} {items}, and was given more: use larger steps"
         )

@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 
 from rudatune import Space
@@ -27,6 +29,9 @@ def test_a_listed_space_keeps_its_order_and_is_not_changed_from_outside():
         (lambda: Space({"a": [object()]}), ValueError, "give its class a __str__"),
         (lambda: Space({"a": [1]}, where=True), TypeError, "callable"),
         (lambda: Space(dict.fromkeys("abcd", range(100))), ValueError, "at most 16,777,216"),
+        (lambda: Space({"a": range(2**24)}), ValueError, "axis 'a' takes at most 1,048,576"),
+        (lambda: Space({"a": itertools.count()}), ValueError, "at most 1,048,576 values"),
+        (lambda: Space.of(range(2**24)), ValueError, "at most 1,048,576 configurations"),
         (lambda: Space.of([]), ValueError, "at least one"),
         (lambda: Space.of([{"a": 1}, {"a": 1}]), ValueError, "listed twice"),
         (lambda: Space.of([3]), TypeError, "must be a mapping"),
@@ -35,3 +40,9 @@ def test_a_listed_space_keeps_its_order_and_is_not_changed_from_outside():
 def test_a_bad_space_is_refused_with_the_cause(build, error, words):
     with pytest.raises(error, match=words):
         build()
+
+
+def test_an_endless_list_of_configurations_is_refused(monkeypatch):
+    monkeypatch.setattr("rudatune.space.MAX_LISTED", 100)
+    with pytest.raises(ValueError, match="at most 100 configurations"):
+        Space.of({"tile": n} for n in itertools.count())

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import argparse
 import importlib
-import importlib.metadata
 import io
 import os
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+from rudatune import __version__
 from rudatune.cli.terminal import complain, showing_warnings
 
 # A command's module is imported only when it is chosen. `emulate` depends on that: its driver
@@ -79,7 +79,7 @@ def _parser(chosen: str) -> argparse.ArgumentParser:
         epilog=_EPILOG,
         formatter_class=layout,
     )
-    parser.add_argument("--version", action="version", version=f"rudatune {_version()}")
+    parser.add_argument("--version", action="version", version=f"rudatune {__version__}")
     commands = parser.add_subparsers(dest="command", title="commands", metavar="COMMAND")
     for name, (module_name, summary) in COMMANDS.items():
         command = commands.add_parser(name, help=summary, formatter_class=layout)
@@ -89,10 +89,3 @@ def _parser(chosen: str) -> argparse.ArgumentParser:
             module.add_arguments(command)
             command.set_defaults(run=module.run)
     return parser
-
-
-def _version() -> str:
-    try:
-        return importlib.metadata.version("rudatune")
-    except importlib.metadata.PackageNotFoundError:
-        return "(not installed)"

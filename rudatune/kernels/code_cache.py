@@ -7,7 +7,7 @@ import hashlib
 import os
 from pathlib import Path
 
-from rudatune.atomic_file import write_atomically
+from rudatune.atomic_file import make_folder, write_atomically
 from rudatune.log import log
 
 USER = os.geteuid() if hasattr(os, "geteuid") else None  # Windows has no such owners or modes
@@ -55,7 +55,7 @@ def write_code(path: Path | None, code: bytes) -> None:
     if path is None:
         return
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        make_folder(path.parent, cache=path.parent.parent.parent)  # as in CACHE/kernels/cpu
         write_atomically(path, _digest(path, code) + code, 0o644)
     except OSError as error:
         log.debug("compiled code is not kept: %s", error)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import json
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,7 +15,8 @@ from rudatune import pow2_factor
 from rudatune.kernels.tasks import ITEMSIZE, ConvProblem, Layout
 from rudatune.log import log
 from rudatune.offline.jobs import Job, OperationJob, UserSetJob
-from rudatune.offline.problems.entries import BadLine, GemmProblem
+from rudatune.offline.problems.entries import GemmProblem
+from rudatune.offline.problems.json_list import json_values
 from rudatune.offline.problems.spelling import PASSES, dtype_named
 from rudatune.offline.replay.inputs import ArrayDescription, make_inputs, malformed_is_an_error
 from rudatune.ops import ConvOptions
@@ -23,7 +25,7 @@ from rudatune.settings import validate
 from rudatune.store.misses import Miss, is_cut_short, miss_in
 
 
-def read_misses(text: str) -> list[Job]:
+def read_misses(text: str, unit: str = "line") -> list[Job]:
     """Each once, so that several machines' files can simply be joined."""
     jobs: dict[object, Job] = {}
     lines = text.encode(errors="replace").split(b"\n")
@@ -33,10 +35,22 @@ def read_misses(text: str) -> list[Job]:
         elif line.strip():
             try:
                 miss = miss_in(line)
-                jobs.setdefault(miss.identity, _job_of(miss, f"line {number}"))
+                jobs.setdefault(miss.identity, _job_of(miss, f"{unit} {number}"))
             except ValueError as error:
-                raise BadLine(number, error) from None
+                raise ValueError(f"{unit} {number}: {error}") from None
     return list(jobs.values())
+
+
+def is_reformatted_recording(text: str) -> bool:
+    """Whether this JSON holds misses that a tool has indented, or put into an array."""
+    return '"builder_args"' in text and '"key_text"' in text
+
+
+def read_reformatted_misses(text: str) -> list[Job]:
+    misses = []
+    for value, _ in json_values(text, json.JSONDecoder()):
+        misses += value if isinstance(value, list) else [value]
+    return read_misses("".join(f"{json.dumps(miss)}\n" for miss in misses), "miss")
 
 
 def with_target(job: Job, device: str | None, sets: Sequence[str]) -> Job:

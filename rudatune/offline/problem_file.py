@@ -7,7 +7,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rudatune.offline.jobs import Job
-from rudatune.offline.miss_file import read_misses
+from rudatune.offline.miss_file import (
+    is_reformatted_recording,
+    read_misses,
+    read_reformatted_misses,
+)
 from rudatune.offline.problems.csv_list import find_header, read_csv_list
 from rudatune.offline.problems.entries import Entry
 from rudatune.offline.problems.json_list import read_json_list
@@ -15,8 +19,9 @@ from rudatune.offline.problems.tunableop import is_tunableop, read_tunableop
 from rudatune.store.misses import MAX_FILE_BYTES, holds_misses
 from rudatune.store.text import decode
 
-# Whole lines: a code fence, or a comment. A table's "#" may also head a column of row numbers.
-_REMARKS = re.compile(r"^(```|//|#[^,;\t|\n]*+$).*", re.MULTILINE)
+_REMARKS = re.compile(r"^(```|//|#).*", re.MULTILINE)  # whole lines: code fences and comments
+# In a table, "#" or "//" may also begin a heading or a row's name, as in //models/bert:qkv.
+_MAY_BE_A_ROW = re.compile(r"(#|//\S).*?([,;\t|]|( ++\d\S*+){3})")
 
 
 def read_file(path: Path) -> Sequence[Entry | Job]:
@@ -39,18 +44,24 @@ def read_problems(data: bytes) -> Sequence[Entry | Job]:
         raise ValueError(f"it is larger than {MAX_FILE_BYTES >> 20} MB; split it")
     text = decode(data).replace("\r\n", "\n").replace("\r", "\n")
     text = text.replace("\N{ZERO WIDTH NO-BREAK SPACE}", "").rstrip("\x1a")
-    text = _REMARKS.sub("", text)
-    if not text.strip():
+    table, text = _REMARKS.sub(_unless_a_row, text), _REMARKS.sub("", text)
+    if not table.strip():
         raise ValueError("it is empty")
     if "\0" in text:
         raise ValueError("it is not text; save it as CSV or JSON")
     if holds_misses(text):
         return read_misses(text)
-    if text.lstrip()[0] in "[{":
+    if text.lstrip().startswith(("[", "{")):
+        if is_reformatted_recording(text):
+            return read_reformatted_misses(text)
         try:
             return read_json_list(text)
         except ValueError:
-            is_title = "{" not in text and (find_header(text) or is_tunableop(text))
+            is_title = "{" not in text and (find_header(table) or is_tunableop(table))
             if not is_title:
                 raise
-    return read_tunableop(text) if is_tunableop(text) else read_csv_list(text)
+    return read_tunableop(table) if is_tunableop(table) else read_csv_list(table)
+
+
+def _unless_a_row(remark: re.Match[str]) -> str:
+    return remark[0] if _MAY_BE_A_ROW.match(remark[0][:10_000]) else ""

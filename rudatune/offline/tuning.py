@@ -25,6 +25,7 @@ class JobResult:
     reference: str = ""
     was_tuned: bool = False  # by this job, and not found in the store
     error: str = ""
+    is_device_lost: bool = False  # so its worker can do no more
 
 
 JobResults = Iterator[tuple[int, JobResult]]  # each with its job's position in the list

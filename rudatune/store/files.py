@@ -12,7 +12,7 @@ import stat
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from rudatune.atomic_file import despite_readers, write_atomically
+from rudatune.atomic_file import despite_readers, make_folder, write_atomically
 from rudatune.interrupts import ignoring_file_errors, is_an_alarm
 from rudatune.log import WarnOnce
 from rudatune.store.file_lease import FileLease, sweep
@@ -57,7 +57,7 @@ class FileStore:
         if _has_later_format(path):
             return False
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
+            make_folder(path.parent, self.folder)
             write_atomically(path, dumps(record))
         except OSError as error:
             if is_an_alarm(error):
@@ -116,10 +116,10 @@ class FileStore:
                         yield record
 
     def key_lease(self, address: Address) -> Lease:
-        return FileLease(self.folder / "locks" / f"{address.digest}.lock", transient=True)
+        return FileLease(self._locks() / f"{address.digest}.lock", transient=True)
 
     def device_lease(self, unit: str) -> Lease:
-        path = self.folder / "locks" / f"{_safe_name(f'{unit}@{_machine_id()}')}.lock"
+        path = self._locks() / f"{_safe_name(f'{unit}@{_machine_id()}')}.lock"
         if not self._is_swept:
             self._is_swept = True
             sweep(path.parent, keep=path)
@@ -127,6 +127,12 @@ class FileStore:
 
     def path_of(self, address: Address) -> Path:
         return self.folder.joinpath(*_parts_of(address))
+
+    def _locks(self) -> Path:
+        folder = self.folder / "locks"
+        with ignoring_file_errors():  # saving will report it
+            make_folder(folder, self.folder)
+        return folder
 
     def _index(self, tuner: str) -> KeyIndex:
         return KeyIndex(self.folder / "keys" / _safe_name(tuner))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import re
@@ -124,7 +125,8 @@ class MissFile:
             if time.monotonic() > deadline:
                 raise ValueError("another process keeps it locked")
             time.sleep(0.01)
-        with self._path.open("a+b") as file:
+        # It holds the calls' strings, so a new file is private. An existing one keeps its mode.
+        with open(self._path, "a+b", opener=functools.partial(os.open, mode=0o600)) as file:
             self._catch_up(file)
             if miss.identity not in self._written:
                 line = line_of(miss)

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rudatune.atomic_file import write_atomically
+from rudatune.atomic_file import make_folder, write_atomically
 from rudatune.interrupts import ignoring_file_errors
 from rudatune.store.files import FileStore
 from rudatune.store.key_index import short_digest
@@ -69,7 +69,7 @@ class Copies:
         self._unwritten: dict[Address, State] = {}  # copies that the folder could not take
         folder = files.folder / "redis" / short_digest(server_name)
         self._seen, self._unsent, self._clears = (
-            _Notes(folder / name) for name in ("seen", "unsent", "clears")
+            _Notes(folder / name, files.folder) for name in ("seen", "unsent", "clears")
         )
 
     @property
@@ -147,7 +147,8 @@ class Copies:
 class _Notes:
     """A folder of small JSON values by name. What it cannot write, it keeps in memory."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, cache: Path) -> None:
+        self._cache = cache
         self._folder = folder
         self._unwritten: dict[str, Any] = {}
 
@@ -169,7 +170,7 @@ class _Notes:
     def put(self, name: str, value: Any) -> None:
         self._unwritten[name] = value
         with ignoring_file_errors():
-            self._folder.mkdir(parents=True, exist_ok=True)
+            make_folder(self._folder, self._cache)
             write_atomically(self._folder / name, json.dumps(value).encode())
             self._unwritten.pop(name, None)
 

@@ -4,9 +4,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from rudatune import LocalTuner
+from rudatune import LocalTuner, Tunable, TunableSet, get_device
+from rudatune.devices.cpu_stopwatch import CpuStopwatch
 from rudatune.offline.fleet import coordinator
 from rudatune.offline.fleet.coordinator import Coordinator, Slot
+from rudatune.offline.fleet.worker import Worker
+from rudatune.offline.jobs import PreparedJob
 from rudatune.offline.tuning import JobResult
 from rudatune.store.record import Address, Record
 
@@ -117,3 +120,30 @@ def test_a_device_that_stays_taken_is_not_waited_for_for_ever(monkeypatch):
 def test_a_cluster_without_the_device_says_so():
     with pytest.raises(RuntimeError, match="no such device"):
         run("1")
+
+
+@pytest.mark.parametrize("force", [False, True])
+def test_the_candidate_that_lost_a_device_is_skipped_on_any_other_node(force, monkeypatch):
+    ran = []
+
+    def faults(x):
+        ran.append(x)
+        raise RuntimeError("illegal address")
+
+    def start():
+        """Each worker is on a new node, with a store of its own."""
+        worker = Worker({})
+        methods = {name: getattr(worker, name) for name in ("model", "open", "tune")}
+        return SimpleNamespace(**{name: Node("")._remote(fn) for name, fn in methods.items()})
+
+    def prepare():
+        return PreparedJob(LocalTuner("lib", store="memory"), device, tunables, (-1,), None)
+
+    device = get_device("cpu")
+    tunables = TunableSet(abs).with_(Tunable("good", abs)).with_(Tunable("faults", faults))
+    job = SimpleNamespace(name="job", threads=None, prepare=prepare)
+    job.tuner, job.target = lambda: TUNER, lambda: device
+    monkeypatch.setattr(CpuStopwatch, "why_lost", lambda self: "CUDA_ERROR_ILLEGAL_ADDRESS")
+    arrivals = iter([[Slot("node", start)]])
+    ended = Coordinator(RAY, [job], force=force, widen=False).run(lambda: next(arrivals, []))
+    assert [result.decision.winner for _, result in ended] == ["good"] and len(ran) == 1

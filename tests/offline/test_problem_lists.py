@@ -129,6 +129,9 @@ def test_axes_may_be_spelled_as_people_do(axes):
         ("m,n,k,op\n1,2,3,dgrad", "line 2: op is dgrad"),
         ('name,m,n,k\n"two\nlines",1,2,3\nx,1,2,', "line 4: there is no k"),
         (CONVS.replace("stem,2", "stem,"), "line 2: batch must be a whole number"),
+        ('m,n,k,name\n1,2,3,"qkv\n4,5,6,up', "line 2: a cell runs on into the next rows"),
+        ('name,m,n,k\n"qkv,1,2,3\n"up,4,5,6', "line 2: a cell runs on into the next rows"),
+        (CONVS.replace("[16]", "44\xa0100"), "which can be read two ways"),
         ("m,n\n1,2", "there is no header"),
         (CONVS.replace("[5, 8]", "[5, 9]"), "line 2: out_spatial is [5, 9]"),
         (CONVS.replace("[2],4", "[2],3"), "line 3: 4 and 4 channels do not both split"),
@@ -160,8 +163,38 @@ def test_a_row_of_totals_and_a_misspelled_column_are_left_out_with_a_warning(cap
     assert read("m,n,k,trnas_a,notes\n1,2,3,true,") == [("problem 1", GemmProblem(m=1, n=2, k=3))]
     assert caplog.messages == [
         "left out line 4, which sums up the others",
-        "ignoring the field 'trnas_a'; did you mean trans_a?",
+        "ignoring 'trnas_a' (did you mean trans_a?)",
     ]
+
+
+@pytest.mark.parametrize(
+    ("text", "ignored"),
+    [
+        ("B,M,N,K,notes\n12,1,2,3,x\n4,1,2,3,y", "'B' (did you mean batch?), 'notes'"),
+        (",m,n,k,groups\n0,1,2,3,4", "a column with no heading, 'groups'"),
+        ('{"dtype": "half", "list": [{"m": 1, "n": 2, "k": 3, "ldc": 9}]}', "'dtype', 'ldc'"),
+    ],
+)
+def test_no_value_is_ignored_in_silence(text, ignored, caplog):
+    read(text)
+    assert caplog.messages == [f"ignoring {ignored}"]
+
+
+@pytest.mark.parametrize("delimiter", ", ")
+def test_a_name_may_begin_as_a_comment_does(delimiter):
+    rows = "name,m,n,k,notes\n//models/bert:qkv,1,2,3\n#2,4,5,6\n// old,7,8,9\n//why,not"
+    names = [name for name, _ in read(rows.replace(",", delimiter))]
+    assert names == ["//models/bert:qkv", "#2"]
+
+
+def test_a_row_that_begins_with_a_size_may_be_commented_out():
+    assert read("m,n,k\n#1,2,3\n//4,5,6\n7,8,9") == read("m,n,k\n7,8,9")
+
+
+@pytest.mark.parametrize("cell", ["44\u202f100", "[44\u2009100]"])
+def test_a_thin_space_groups_digits(cell):
+    ((_, problem),) = read(f"in_channels;out_channels;in_spatial;kernel\n1;8;{cell};3")
+    assert problem.in_spatial == (44100,)
 
 
 def test_a_huge_file_is_refused():

@@ -213,3 +213,19 @@ def test_a_mangled_miss_gives_a_job_or_a_value_error(data):
         (job,) = read_problems(json.dumps(miss).encode())
         assert job.summary() is not None and json.dumps(job.fields())
         assert len(make_inputs(miss["inputs"], "cpu")) == len(miss["inputs"])
+
+
+@pytest.mark.parametrize(
+    "reformat",
+    [
+        json.dumps,
+        lambda misses: json.dumps(misses, indent=2, sort_keys=True),
+        lambda misses: "\n".join(json.dumps(miss, indent=2) for miss in misses),
+    ],
+    ids=["array", "indented array", "indented objects"],
+)
+def test_a_recording_that_a_json_tool_has_rewritten_is_read(reformat):
+    lines = (FIXTURES / "misses_v1.jsonl").read_bytes()
+    rewritten = reformat([json.loads(line) for line in lines.splitlines()]).encode()
+    before, after = ([job.summary() for job in read_problems(x)] for x in (lines, rewritten))
+    assert len(before) == 3 and after == before

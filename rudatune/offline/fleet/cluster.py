@@ -9,7 +9,6 @@ import os
 import socket
 from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 LOCAL = "local"
 CONNECT_SECONDS = 5.0
@@ -59,11 +58,12 @@ def stay_on_loopback() -> None:
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 
 
-def without_api_server() -> contextlib.AbstractContextManager[Any]:
+@contextlib.contextmanager
+def without_api_server() -> Iterator[None]:
     """Ray starts this process even with the dashboard and the usage statistics off.
 
     All that it does then is to ask three clouds' metadata addresses which one it runs in. There
-    is no setting against that.
+    is no setting against that, and no public way round it.
     """
     from ray._private.node import Node
 
@@ -72,7 +72,11 @@ def without_api_server() -> contextlib.AbstractContextManager[Any]:
             "this release of Ray cannot be kept on loopback: start a cluster yourself, and pass "
             "its address to --ray"
         )
-    return mock.patch.object(Node, "start_api_server")
+    original, Node.start_api_server = Node.start_api_server, lambda *args, **kwargs: None
+    try:
+        yield
+    finally:
+        Node.start_api_server = original
 
 
 def _check_joinable(address: str) -> None:

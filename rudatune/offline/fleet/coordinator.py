@@ -48,6 +48,7 @@ class Coordinator:
         self._calls: dict[Any, Slot] = {}
         self._duplicates: dict[Address, list[int]] = {}  # jobs whose key another job is tuning
         self._results: dict[Address, JobResult] = {}
+        self._faulted: set[Address] = set()  # whose stored record names a candidate to skip
         self._attempts: Counter[tuple[str, int]] = Counter()
         self._open_store = functools.cache(open_store)
         self._last_trouble = "the cluster has no such device"
@@ -93,6 +94,11 @@ class Coordinator:
         if slot.model is None:
             slot.model = answer
             self._queues.setdefault(answer, deque(range(len(self._jobs))))
+        elif slot.address is not None and answer[0].is_device_lost:
+            if (record := answer[1]) is not None and self._store_of(slot).save(record):
+                self._faulted.add(slot.address)
+            yield from self._replace(slot, _one_line(answer[0].error))
+            return
         elif slot.address is not None:
             yield from self._finish(slot, *answer)
         elif isinstance(answer, JobResult):
@@ -104,9 +110,9 @@ class Coordinator:
         else:
             slot.address, self._duplicates[answer] = answer, []
             stored = self._store_of(slot).load(answer)  # even to force: it may replace a pin it saw
-            self._calls[slot.worker.tune.remote(None if self._force else stored, self._widen)] = (
-                slot
-            )
+            if self._force and answer not in self._faulted:
+                stored = None
+            self._calls[slot.worker.tune.remote(stored, self._widen)] = slot
             return
         slot.address = None
         self._idle.setdefault(str(slot.model), []).append(slot)
@@ -163,4 +169,8 @@ class Coordinator:
 
 def _reason_of(error: Exception) -> str:
     cause = getattr(error, "cause", None) or error
-    return printable(" ".join(str(cause).split())[:200]) or type(cause).__name__
+    return _one_line(str(cause)) or type(cause).__name__
+
+
+def _one_line(text: str) -> str:
+    return printable(" ".join(text.split())[:200])

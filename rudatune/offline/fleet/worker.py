@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from rudatune import configure
+from rudatune import DeviceLost, configure
 from rudatune.offline.jobs import Job, PreparedJob
 from rudatune.offline.tuning import JobResult, describe, settings_for, tune_prepared
 from rudatune.settings import resolve
@@ -35,17 +35,29 @@ class Worker:
         return address
 
     def tune(self, stored: Record | None, widen: bool) -> tuple[JobResult, Record | None]:
-        """Tune the open job, going on from the coordinator's record, and not from this node's."""
+        """Tune the open job, going on from the coordinator's record, and not from this node's.
+
+        The record that it returns names a candidate that lost the device, so the next try skips it.
+        """
         assert self._opened is not None
         (job, prepared), self._opened = self._opened, None
         try:
             with settings_for(job):
+                address = prepared.request().address
                 results = prepared.tuner._results.store_cache(resolve(prepared.tuner._settings))
+                stored = stored or _unfinished_after_a_fault(results.store.load(address))
                 if stored is not None:
                     results.save(stored, "pinned" if stored.pinned else "stored")
                 result = tune_prepared(prepared, forced=None if stored else set(), widen=widen)
+        except DeviceLost as error:
+            result = JobResult(error=str(error), is_device_lost=True)
         except Exception as error:
             return JobResult(error=describe(error)), None
-        assert result is not None and result.address is not None
-        known = results.get(result.address)
+        assert result is not None
+        known = results.get(address)
         return result, known.record if known else None
+
+
+def _unfinished_after_a_fault(record: Record | None) -> Record | None:
+    """What an earlier worker on this node left, if it died before it could report."""
+    return record if record and record.unsafe_names and not record.finished else None

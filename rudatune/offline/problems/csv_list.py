@@ -8,7 +8,13 @@ from collections.abc import Iterator
 
 from rudatune.log import log
 from rudatune.offline.problems.entries import MAX_FIELDS, BadLine, Entry
-from rudatune.offline.problems.fields import CONV_FIELDS, entry_of, field_named, names_a_problem
+from rudatune.offline.problems.fields import (
+    CONV_FIELDS,
+    entry_of,
+    field_named,
+    names_a_problem,
+    warn_of_ignored,
+)
 
 DELIMITERS = ",;\t|"
 HEADER_SEARCH_LINES = 100
@@ -29,11 +35,13 @@ def read_csv_list(text: str) -> list[Entry]:
     while header and not header[-1].strip():
         header.pop()
     entries: list[Entry] = []
+    ignored: dict[str, None] = {}
     for line, cells in rows:
         if not "".join(cells).strip() or cells[: len(header)] == header:  # as in joined files
             continue
-        if cells[0].startswith("#") and len(cells) < len(header):
-            continue
+        lacking = next(filter(None, names[len(cells) :]), None)
+        if cells[0].startswith(("#", "//")) and (lacking or names[0] not in ("name", None)):
+            continue  # a comment, or a row that is commented out
         if cells[0].strip(" :").lower() in _TOTALS:
             log.warning("left out line %d, which sums up the others", line)
             continue
@@ -43,9 +51,10 @@ def read_csv_list(text: str) -> list[Entry]:
                 f"it has {len(cells)} cells, and the header has {len(header)}; "
                 f"put quotes around a cell that holds {delimiter!r}",
             )
-        if lacking := next(filter(None, names[len(cells) :]), None):
+        if lacking:
             raise BadLine(line, f"it ends before the column {lacking}")
-        entries.append(entry_of(zip(header, cells, strict=False), line, len(entries) + 1))
+        entries.append(entry_of(zip(header, cells, strict=False), line, len(entries) + 1, ignored))
+    warn_of_ignored(ignored)
     return entries
 
 
@@ -67,10 +76,20 @@ def _rows(text: str, delimiter: str, first_line: int) -> Iterator[tuple[int, lis
         for cells in reader:
             if "".join(cells[MAX_FIELDS:]).strip():
                 raise BadLine(line, f"it has more than {MAX_FIELDS} cells")
+            if any(_holds_rows(cell, delimiter) for cell in cells):
+                raise BadLine(line, "a cell runs on into the next rows; is a quote left open?")
             yield line, _rejoined(cells[:MAX_FIELDS])
             line = first_line + reader.line_num
     except csv.Error as error:
         raise BadLine(line, f"{error}; is a quote left open?") from None
+
+
+def _holds_rows(cell: str, delimiter: str) -> bool:
+    """A cell may have several lines, but only a problem has three whole numbers among them."""
+    if "\n" not in cell.strip():
+        return False
+    parts = cell.replace("\n", delimiter).split(delimiter)
+    return sum(part.strip(' "[]()')[:1].isdecimal() for part in parts) >= 3
 
 
 def _rejoined(cells: list[str]) -> list[str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import functools
+import itertools
 import re
 from collections.abc import Collection, Iterable
 from typing import Any
@@ -23,8 +24,10 @@ from rudatune.ops import ConvOptions
 CONV_FIELDS = ("in_channels", "out_channels", "in_spatial", "kernel")
 GEMM_FIELDS = ("m", "n", "k")
 
-_OPTIONAL = ("name", "op", "dtype", "batch", "stride", "padding", "dilation", "groups")
-_KNOWN = (*CONV_FIELDS, *GEMM_FIELDS, *_OPTIONAL, "out_spatial", "trans_a", "trans_b")
+_ONLY_FOR_CONVS = (*CONV_FIELDS, "stride", "padding", "dilation", "groups", "out_spatial")
+_ONLY_FOR_GEMMS = (*GEMM_FIELDS, "trans_a", "trans_b")
+_KNOWN = (*_ONLY_FOR_CONVS, *_ONLY_FOR_GEMMS, "name", "op", "dtype", "batch")
+_MOST_NAMED = 20  # in a warning
 _SPELLINGS = {name.replace("_", ""): name for name in _KNOWN} | {
     "batchsize": "batch",
     "kernelsize": "kernel",
@@ -49,18 +52,25 @@ def names_a_problem(fields: Collection[str | None]) -> bool:
     return any(all(name in fields for name in kind) for kind in (CONV_FIELDS, GEMM_FIELDS))
 
 
-def entry_of(pairs: Iterable[tuple[str, Any]], line: int, position: int) -> Entry:
-    """Raises `BadLine`. A problem with no name is named by its `position` in the list."""
+def entry_of(
+    pairs: Iterable[tuple[str, Any]], line: int, position: int, ignored: dict[str, None]
+) -> Entry:
+    """Raises `BadLine`. A problem with no name is named by its `position` in the list.
+
+    The headings of the values that it does not use are added to `ignored`.
+    """
     try:
         if position > MAX_PROBLEMS:
             raise ValueError(f"a file may list {MAX_PROBLEMS:,} problems; split it")
-        fields = _known_fields(pairs)
+        fields = _known_fields(pairs, ignored)
         is_conv = any(name in fields for name in CONV_FIELDS)
         if missing := [n for n in (CONV_FIELDS if is_conv else GEMM_FIELDS) if n not in fields]:
             raise ValueError(
                 f"there is no {missing[0]}: a convolution needs {', '.join(CONV_FIELDS)}, "
                 "and a GEMM needs m, n, k"
             )
+        others = _ONLY_FOR_GEMMS if is_conv else _ONLY_FOR_CONVS
+        ignored |= {name: None for name in others if name in fields}
         named = operations_named(str(fields.get("op", "all")))
         operations = tuple(name for name in named if (name != "matmul") == is_conv)
         if not operations:
@@ -75,14 +85,15 @@ def entry_of(pairs: Iterable[tuple[str, Any]], line: int, position: int) -> Entr
         raise BadLine(line, error) from None
 
 
-def _known_fields(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+def _known_fields(pairs: Iterable[tuple[str, Any]], ignored: dict[str, None]) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     for number, (heading, value) in enumerate(pairs):
         if number == MAX_FIELDS:
             raise ValueError(f"it has more than {MAX_FIELDS} fields")
         is_blank = value is None or (isinstance(value, str) and not value.strip())
         if (name := field_named(heading)) is None:
-            _warn_if_misspelled(heading[:100])
+            if not is_blank:
+                ignored[heading] = None
         elif is_blank and name == "batch":
             fields.setdefault(name, "")  # fine for a GEMM, but a convolution's was left out
         elif not is_blank:
@@ -92,10 +103,18 @@ def _known_fields(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     return fields
 
 
-@functools.lru_cache(maxsize=4 * MAX_FIELDS)
-def _warn_if_misspelled(heading: str) -> None:
-    for meant in difflib.get_close_matches(heading.lower(), _KNOWN, n=1, cutoff=0.8):
-        log.warning("ignoring the field %r; did you mean %s?", heading, meant)
+def warn_of_ignored(headings: Collection[str]) -> None:
+    """One warning for a file, since any of these fields may have been meant to count."""
+    named = []
+    for heading in itertools.islice(headings, _MOST_NAMED):
+        word = heading[:100].strip().lower()
+        meant = ["batch"] if word == "b" else difflib.get_close_matches(word, _KNOWN, 1, 0.8)
+        hint = f" (did you mean {meant[0]}?)" if meant and word not in _KNOWN else ""
+        named.append(f"{heading[:100]!r}{hint}" if word else "a column with no heading")
+    if len(headings) > len(named):
+        named.append(f"{len(headings) - len(named):,} more")
+    if named:
+        log.warning("ignoring %s", ", ".join(named))
 
 
 def _gemm(fields: dict[str, Any]) -> GemmProblem:

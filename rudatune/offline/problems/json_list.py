@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from rudatune.offline.problems.entries import MAX_PROBLEMS, BadLine, Entry
-from rudatune.offline.problems.fields import entry_of, field_named, names_a_problem
+from rudatune.offline.problems.fields import entry_of, field_named, names_a_problem, warn_of_ignored
 
 _SPACE = re.compile(r"\s*")
 
@@ -27,11 +27,16 @@ class _Object(NamedTuple):
 def read_json_list(text: str) -> list[Entry]:
     if text.count("{") > 2 * MAX_PROBLEMS:  # parsing them all would take a minute
         raise ValueError(f"a file may list {MAX_PROBLEMS:,} problems; split it")
-    found = (each for value, line in _values(text) for each in _problems_in(value, line))
-    return [entry_of(each.pairs, each.line, place) for place, each in enumerate(found, start=1)]
+    ignored: dict[str, None] = {}
+    values = json_values(text, _decoder_with_lines(text))
+    found = (each for value, line in values for each in _problems_in(value, line, ignored))
+    entries = [entry_of(each.pairs, each.line, n, ignored) for n, each in enumerate(found, start=1)]
+    warn_of_ignored(ignored)
+    return entries
 
 
-def _values(text: str) -> Iterator[tuple[Any, int]]:
+def _decoder_with_lines(text: str) -> Any:
+    """It gives each object as an `_Object`."""
     line_starts = [0, *(match.end() for match in re.finditer("\n", text))]
 
     def parse_object(place: tuple[str, int], *rest: Any) -> tuple[_Object, int]:
@@ -42,9 +47,14 @@ def _values(text: str) -> Iterator[tuple[Any, int]]:
     decoder: Any = json.JSONDecoder(object_pairs_hook=list)
     decoder.parse_object = parse_object
     decoder.scan_once = json.scanner.py_make_scanner(decoder)  # type: ignore[attr-defined]
-    position = 0
+    return decoder
+
+
+def json_values(text: str, decoder: Any) -> Iterator[tuple[Any, int]]:
+    """Each value at the top level, with its line."""
+    position, start, line = 0, 0, 1
     while (position := _SPACE.match(text, position).end()) < len(text):  # type: ignore[union-attr]
-        line = bisect.bisect(line_starts, position)
+        line, start = line + text.count("\n", start, position), position
         try:
             value, position = decoder.raw_decode(text, position)
         except json.JSONDecodeError as error:
@@ -56,11 +66,15 @@ def _values(text: str) -> Iterator[tuple[Any, int]]:
         yield value, line
 
 
-def _problems_in(value: Any, line: int) -> Iterator[_Object]:
+def _problems_in(value: Any, line: int, ignored: dict[str, None]) -> Iterator[_Object]:
     if isinstance(value, _Object):
         lists = [part for _, part in value.pairs if _is_list_of_objects(part)]
         is_problem = names_a_problem({field_named(name) for name, _ in value.pairs})
-        value = [value] if is_problem or not lists else [each for part in lists for each in part]
+        if lists and not is_problem:
+            ignored |= {name: None for name, part in value.pairs if not _is_list_of_objects(part)}
+            value = [each for part in lists for each in part]
+        else:
+            value = [value]
     if not isinstance(value, list):
         raise BadLine(line, f"expected a list of problems, not {value!r:.60}")
     for position, item in enumerate(value, start=1):

@@ -29,6 +29,9 @@ _YES = ("true", "t", "yes", "y", "1", "1.0", "wahr", "vrai")
 _NO = ("false", "f", "no", "n", "0", "0.0", "falsch", "faux")
 _PLAIN = re.compile(r"[+-]?\d+([.,]\d{1,2}|\.\d{4,})?|[+-]?\d+([.,]\d+)?[eE][+-]?\d{1,2}", re.ASCII)
 _GROUPED = re.compile(r"[1-9]\d{0,2}([,.' _])\d{3}(\1\d{3})*", re.ASCII)
+_THIN_SPACE_IN_A_NUMBER = re.compile(
+    r"(?<=\d)[\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}\N{FIGURE SPACE}](?=\d{3}(?!\d))"
+)
 
 
 def operations_named(text: str) -> tuple[Operation, ...]:
@@ -87,7 +90,9 @@ def per_axis(value: Any, name: str) -> Any:
         return value
     if len(value) > _LONGEST_CELL:
         raise ValueError(f"{name} is longer than {_LONGEST_CELL} characters")
-    text = value.strip()
+    text = _THIN_SPACE_IN_A_NUMBER.sub("", value.strip())
+    if re.search(r"(?<!\d)\d{1,3}\N{NO-BREAK SPACE}\d{3}(?!\d)", text):
+        raise ValueError(f"{name} is {text!r}, which can be read two ways: use x or digits alone")
     if text.startswith(("[", "(")):
         text = re.sub(r",\s*]", "]", text.translate(str.maketrans("();", "[],")))
         try:

@@ -28,7 +28,8 @@ def read_tunableop(text: str) -> list[Entry]:
     for number, line in enumerate(text.split("\n"), start=1):
         cells = [cell.strip(' "') for cell in re.split(r"[,;\t|]", line.strip(" \t,;"))]
         has_begun = has_begun or _ROW.match(line) is not None
-        if not has_begun or cells[0].lower() in ("", "validator") or cells[0].startswith("#"):
+        is_comment = cells[0].startswith(("#", "//"))
+        if not has_begun or is_comment or cells[0].lower() in ("", "validator"):
             continue
         if len(entries) + len(left_out) == MAX_PROBLEMS:
             raise BadLine(number, f"a file may list {MAX_PROBLEMS:,} problems; split it")
