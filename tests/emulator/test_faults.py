@@ -226,3 +226,31 @@ def test_a_form_that_is_not_modelled_is_refused_even_if_never_reached(machine, b
     assert fault.kind == "unsupported"
     assert words in fault.detail
     assert fault.instruction == body.rstrip(";")
+
+
+TWO_ARRAYS = """.shared .align 4 .b8 first[128]; .shared .align 4 .b8 second[128];
+mov.u32 %r1, first; mov.u32 %r2, second; mad.lo.u32 %r1, %t, 4, %r1; mad.lo.u32 %r2, %t, 4, %r2;
+"""
+
+
+@pytest.mark.parametrize(
+    ("access", "offset"),
+    [
+        ("st.shared.u32 [%r1+4], %t;", 128),
+        ("ld.shared.u32 %r3, [%r2+-4];", -4),
+        ("atom.shared.add.u32 %r3, [%r2+128], 1;", 128),  # where the dynamic memory begins
+        ("cvt.u64.u32 %d1, %r1; cvta.shared.u64 %d1, %d1; st.u32 [%d1+128], %t;", 128),
+    ],
+)
+def test_an_access_that_leaves_its_shared_array_for_another_is_out_of_bounds(
+    machine, access, offset
+):
+    fault = fault_of(machine, TWO_ARRAYS + access)
+    assert fault.kind == "out of bounds"
+    assert f"offset {offset} of an array of 128 bytes" in fault.detail
+
+
+def test_each_thread_may_choose_its_own_shared_array(machine):
+    body = f"""{TWO_ARRAYS} st.shared.u32 [%r1], 1; st.shared.u32 [%r2], 2;
+        setp.lt.u32 %p1, %t, 8; selp.u32 %r4, %r1, %r2, %p1; ld.shared.u32 %r3, [%r4]; {OUTPUT}"""
+    assert machine.run(body).tolist() == [1] * 8 + [2] * 24

@@ -61,6 +61,8 @@ class Context:
         self.is_active = False  # from its first retain on; a release changes nothing
         self.lost: Status | None = None  # after a fault, every call fails with this
         self.peers: set[int] = set()
+        self.earliest_start = 0  # of any stream's work, after a wait of the whole context
+        self.orphaned_until = 0  # when the work of destroyed streams ends
         self.legacy_stream = Stream(self)
         self.per_thread_stream = Stream(self, blocking=True)
         self.streams = [self.legacy_stream, self.per_thread_stream]
@@ -159,7 +161,7 @@ class Driver:
             others = [x for x in context.streams if x.blocking]
         else:
             others = [context.legacy_stream] if stream.blocking else []
-        return max(self.host_time, stream.time, *(x.time for x in others))
+        return max(self.host_time, context.earliest_start, stream.time, *(x.time for x in others))
 
     def wait_for(self, stream: Stream) -> None:
         if stream.capture:

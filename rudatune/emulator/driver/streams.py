@@ -50,6 +50,7 @@ def create_stream(driver: Driver, result: Pointer, flags: Unsigned) -> None:
 def destroy_stream(driver: Driver, handle: Pointer) -> None:
     stream = driver.remove(handle, Stream)
     stream.context.streams.remove(stream)
+    stream.context.orphaned_until = max(stream.context.orphaned_until, stream.time)
 
 
 @call("cuStreamGetFlags")
@@ -131,6 +132,28 @@ def record(driver: Driver, handle: Pointer, stream_handle: Pointer) -> None:
     require(event.context is stream.context, reason, Status.INVALID_HANDLE)
     event.capture = stream.capture
     event.time = None if stream.capture else driver.start_time(stream)
+
+
+@call("cuCtxRecordEvent")
+def record_context(driver: Driver, handle: Pointer, event_handle: Pointer) -> None:
+    event, streams = driver.get(event_handle, Event), _all_streams(driver, handle)
+    orphaned_until = driver.get(handle, Context).orphaned_until
+    event.capture, event.time = None, max(orphaned_until, *map(driver.start_time, streams))
+
+
+@call("cuCtxWaitEvent")
+def context_waits(driver: Driver, handle: Pointer, event_handle: Pointer) -> None:
+    event, context = _recorded(driver, event_handle), driver.get(handle, Context)
+    _all_streams(driver, handle)
+    context.earliest_start = max(context.earliest_start, event.time or 0)
+
+
+def _all_streams(driver: Driver, handle: int) -> list[Stream]:
+    """For a call about a whole context, which any capture in it forbids."""
+    streams = driver.get(handle, Context).check().streams
+    for capture in (stream.capture for stream in streams if stream.capture):
+        raise capture.refuse()
+    return streams
 
 
 @call("cuEventSynchronize", "cuEventQuery")

@@ -9,7 +9,7 @@ from rudatune.emulator.machine.lanes import Lanes
 from rudatune.emulator.machine.memory import POISON, Allocation
 from rudatune.emulator.machine.races import RaceChecker
 from rudatune.emulator.ptx.formats import UNSIGNED, Array, DType
-from rudatune.emulator.ptx.kernel import Mask
+from rudatune.emulator.ptx.kernel import SHARED_OFFSET_BITS, Mask
 
 # Where each space lies among generic addresses. The host maps nothing at these.
 _WINDOW_BITS = 36
@@ -47,6 +47,9 @@ class Spaces:
         self.shared_end = launch.kernel.ends["shared"] + launch.dynamic_shared
         self.shared_pitch = _round_up(self.shared_end, 1024)  # keeps the banks and the swizzle
         self.shared = np.full(batch.blocks * self.shared_pitch, POISON, np.uint8)
+        self._shared_bounds = np.array(
+            [(self.shared_start, self.shared_end), *launch.kernel.shared_arrays]
+        )
         self.shared_base = batch.block * self.shared_pitch
         self._local_pitch = _round_up(launch.kernel.ends["local"], 32)
         self._local = np.full(batch.size * self._local_pitch, POISON, np.uint8)
@@ -172,6 +175,8 @@ class Spaces:
         start, end = 0, self._batch.launch.kernel.ends[space]
         if space == "shared":
             start, end = self.shared_start, self.shared_end
+            if len(self._shared_bounds) > 1:
+                addresses = self._offsets_in_shared_arrays(lanes, addresses, width, reading)
             base = self.shared_base if lanes is self._batch.lanes else self.shared_base[lanes]
             access = Access(space, self.shared, lanes, addresses + base)
         elif space == "local":
@@ -188,6 +193,23 @@ class Spaces:
             )
             self._batch.fail("out of bounds", detail, lanes[first])
         return access
+
+    def _offsets_in_shared_arrays(
+        self, lanes: Array, addresses: Array, width: int, reading: bool
+    ) -> Array:
+        """The addresses without their arrays' numbers. Each must lie within its own array."""
+        numbers = (addresses + (1 << SHARED_OFFSET_BITS - 1)) >> SHARED_OFFSET_BITS  # the nearest
+        numbers = numbers.clip(0, len(self._shared_bounds) - 1)
+        offsets: Array = addresses - (numbers << SHARED_OFFSET_BITS)
+        starts, ends = self._shared_bounds[numbers].T
+        if (outside := (offsets < starts) | (offsets > ends - (1 if reading else width))).any():
+            first = outside.argmax()
+            detail = (
+                f"a shared access of {width} bytes at offset {offsets[first] - starts[first]} "
+                f"of {'an array of ' * bool(numbers[first])}{ends[first] - starts[first]} bytes"
+            )
+            self._batch.fail("out of bounds", detail, lanes[first])
+        return offsets
 
 
 def _round_up(size: int, multiple: int) -> int:

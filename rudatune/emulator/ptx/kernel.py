@@ -14,6 +14,12 @@ Registers = list[Array]
 Reader = Callable[[Registers], Array]
 Writer = Callable[[Registers, Mask, Array], None]
 
+# The address of a static shared array has the array's number, from 1, above its offset in the
+# block's memory. Pointer arithmetic keeps the number, so an access says which array it is meant
+# for. With the number 0 it may touch any of the block's shared memory.
+SHARED_OFFSET_BITS = 22
+_MOST_NUMBERED = 2 ** (31 - SHARED_OFFSET_BITS) - 1
+
 
 class Symbol(NamedTuple):
     """Where a variable lives: its state space, and its address there."""
@@ -50,12 +56,16 @@ class Kernel:
     steps: list[Step] = attrs.Factory(list)
     register_types: list[DType] = attrs.Factory(list)
     constants: dict[int, int | str] = attrs.Factory(dict)  # register: number or special's name
+    shared_arrays: list[tuple[int, int]] = attrs.Factory(list)  # start and end, by number less 1
     narrowest_store: int = 16  # to shared memory, in bytes: the race check's granularity
     widest_convergence: int = 32  # the most lanes that one of its instructions needs together
 
     def place(self, variable: Variable, space: str) -> Symbol:
         address = -(-self.ends[space] // variable.align) * variable.align
         self.ends[space] = address + variable.size
+        if space == "shared" and variable.size and len(self.shared_arrays) < _MOST_NUMBERED:
+            self.shared_arrays.append((address, self.ends[space]))
+            address += len(self.shared_arrays) << SHARED_OFFSET_BITS
         return Symbol(space, address)
 
     def new_register(self, dtype: DType) -> int:

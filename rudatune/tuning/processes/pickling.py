@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import marshal
 import sys
@@ -33,6 +34,10 @@ def pickle_for_child(value: object, stand_in: Callable[[Any], Any] | None = None
                 if (module := sys.modules.get(name)) and not _is_importable(module):
                     cloudpickle.register_pickle_by_value(module)
                     registered.append(module)
+            if _is_wrapper_in_a_script(part):
+                if hasattr(part, "cache_parameters"):
+                    return _rebuild_cached, (part.__wrapped__, part.cache_parameters())
+                return _itself, (part.__wrapped__,)  # such as a tuned function's reference
             if isinstance(part, CodeType):
                 # cloudpickle drops the file's name, by which Numba finds a function's cache.
                 return marshal.loads, (marshal.dumps(part),)
@@ -47,6 +52,28 @@ def pickle_for_child(value: object, stand_in: Callable[[Any], Any] | None = None
             for module in registered:
                 cloudpickle.unregister_pickle_by_value(module)
         return file.getvalue()
+
+
+def _is_wrapper_in_a_script(part: Any) -> bool:
+    """One that pickles by a name which a child cannot look up, as `functools.cache`'s does."""
+    if isinstance(part, FunctionType | type) or not callable(part):
+        return False
+    if "__wrapped__" not in getattr(part, "__dict__", ()) or not hasattr(part, "__qualname__"):
+        return False
+    module = sys.modules.get(part.__module__)
+    is_imported = module is not None and module.__name__ != "__main__" and _is_importable(module)
+    if is_imported and "<" not in part.__qualname__:
+        return False
+    kind: Any = type(part)
+    return kind.__reduce__ is not object.__reduce__ and isinstance(part.__reduce__(), str)
+
+
+def _rebuild_cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
+def _itself(value: object) -> object:
+    return value
 
 
 def _caches_on_disk(part: object) -> bool:

@@ -50,3 +50,48 @@ def test_a_kernel_that_faults_the_gpu_costs_only_a_child(run_emulated):
     assert faulty.startswith("failed its isolated run lost the device: CUDA_ERROR_ILLEGAL_ADDRESS")
     assert crash.startswith("failed its isolated run crashed with SIGSEGV")
     assert "cannot isolate" not in finished.stderr
+
+
+CACHED_FACTORY = """
+    import functools, warnings
+    import numpy as np
+    from numba import cuda
+    import rudatune
+
+    warnings.simplefilter("ignore")
+
+    @rudatune.tuned
+    def threads():
+        return 64
+
+    @functools.lru_cache(maxsize=4)
+    def make(tile):
+        if tile < 32:
+            return make(2 * tile)
+
+        @cuda.jit
+        def kernel(x):
+            shared = cuda.shared.array(tile, np.float32)
+            shared[cuda.threadIdx.x] = x[cuda.threadIdx.x]
+            cuda.syncthreads()
+            x[cuda.threadIdx.x] = shared[63 - cuda.threadIdx.x]
+
+        return kernel
+
+    @rudatune.tuned(isolate=True)
+    def reverse(x):
+        make(64)[1, threads()](x)
+
+    @reverse.candidate
+    def too_small(x):
+        make(16)[1, threads()](x)
+
+    print(reverse.tune(cuda.to_device(np.arange(64, dtype=np.float32))).trials[1].reason)
+"""
+
+
+@pytest.mark.slow
+def test_a_scripts_cached_factory_and_tuned_function_reach_the_child(run_emulated):
+    finished = run_emulated(CACHED_FACTORY)
+    assert finished.stdout.startswith("its isolated run lost the device")
+    assert "cannot isolate" not in finished.stderr
