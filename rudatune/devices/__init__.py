@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import copyreg
+import functools
+import importlib.util
 import re
 import sys
 from typing import Any
 
 from rudatune.devices.arrays import adapter_for, foreign_gpu_view
-from rudatune.devices.device import Device
+from rudatune.devices.device import GPU_KINDS, Device
 
 __all__ = ["Device", "get_device"]
 
 _devices: dict[str, Device] = {}
-_untimed_kinds = {"meta", "mps", "xpu"}  # PyTorch's devices that we have no stopwatch for
+_torch_kinds = {"meta", *GPU_KINDS}  # and any other that a tensor has been on
 
 
 def get_device(what: object) -> Device:
@@ -21,7 +23,8 @@ def get_device(what: object) -> Device:
 
     Args:
         what: One of those names, an array, a `torch.device` or a `Device`. `"cuda"` is
-            `"cuda:0"`. On PyTorch's other devices, such as `mps`, calls run untuned.
+            `"cuda:0"`. PyTorch's `"xpu"` and `"mps"` are known too, and on its other
+            devices calls run untuned.
 
     Returns:
         The same object for the same device, every time.
@@ -37,23 +40,35 @@ def get_device(what: object) -> Device:
     """
     if isinstance(what, Device):
         return what
-    if not isinstance(what, str):
-        what = _name_of(what)
-    return _devices.get(what) or _devices.setdefault(what, _open(what))
+    name = what if isinstance(what, str) else _name_of(what)
+    try:
+        return _devices.get(name) or _devices.setdefault(name, _open(name))
+    except RuntimeError:
+        if not _is_torchs(what) or sys.modules["torch"].cuda.is_available():
+            raise
+    # PyTorch names GPUs that it does not have, as on the fake tensors of an export.
+    return _untimed("cuda", int(name.partition(":")[2]))
 
 
 # Another process finds its own handle. A subclass, such as FakeDevice, pickles as usual.
 copyreg.pickle(Device, lambda device: (get_device, (str(device),)))
 
 
+def _is_torchs(what: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(what, (torch.Tensor, torch.device))
+
+
 def _name_of(what: Any) -> str:
-    if (torch := sys.modules.get("torch")) and isinstance(what, (torch.Tensor, torch.device)):
-        place = what if isinstance(what, torch.device) else what.device
-        if place.type == "cuda" and place.index is None:
-            return f"cuda:{torch.cuda.current_device()}"
-        if place.type not in ("cpu", "cuda"):
-            _untimed_kinds.add(place.type)
-        return "cpu" if place.type == "cpu" else str(place)
+    if _is_torchs(what):
+        place = getattr(what, "device", what)
+        if place.type == "cpu":
+            return "cpu"
+        _torch_kinds.add(place.type)
+        if place.index is None and place.type in ("cuda", "xpu"):
+            module = getattr(sys.modules["torch"], place.type)
+            return f"{place.type}:{module.current_device() if module.is_available() else 0}"
+        return str(place)
     if (adapter := adapter_for(what)) is not None:
         return adapter.place(what)
     if (view := foreign_gpu_view(what, wait=False)) is not None:
@@ -71,20 +86,36 @@ def _open(name: str) -> Device:
         from rudatune.devices.cpu import open_cpu
 
         return open_cpu()
-    if name in ("cpu:0", "cuda"):
-        return get_device("cpu" if name == "cpu:0" else "cuda:0")
-    if match := re.fullmatch(r"cuda:(0|[1-9][0-9]{0,3})", name):
-        from rudatune.devices.cuda import open_cuda
-
-        return open_cuda(int(match[1]))
+    if name == "cpu:0" or name in _torch_kinds:
+        return get_device("cpu" if name == "cpu:0" else f"{name}:0")
     kind, _, index = name.partition(":")
-    if kind in _untimed_kinds and re.fullmatch("[0-9]{0,4}", index):
-        from rudatune.devices.cpu import CpuBackend
+    if kind not in _torch_kinds or not re.fullmatch("0|[1-9][0-9]{0,3}", index):
+        raise ValueError(f"unknown device {name!r}: expected 'cpu', 'cuda' or 'cuda:N'")
+    if kind != "cuda":
+        return _through_torch(kind, int(index)) or _untimed(kind, int(index))
+    from rudatune.devices.cuda import open_cuda
 
-        if not index:
-            return get_device(f"{kind}:0")
-        backend = CpuBackend(kind)  # only for its identity: no tuning starts on such a device
-        return Device(
-            kind=kind, index=int(index), name=kind, arch=kind, properties={}, backend=backend
-        )
-    raise ValueError(f"unknown device {name!r}: expected 'cpu', 'cuda' or 'cuda:N'")
+    try:
+        return open_cuda(int(index))
+    except RuntimeError:
+        if found := _through_torch(kind, int(index)):
+            return found
+        raise
+
+
+def _through_torch(kind: str, index: int) -> Device | None:
+    if kind not in GPU_KINDS or importlib.util.find_spec("torch") is None:
+        return None
+    from rudatune.devices.torch_gpu import open_torch_gpu
+
+    return open_torch_gpu(kind, index)
+
+
+@functools.cache
+def _untimed(kind: str, index: int) -> Device:
+    from rudatune.devices.cpu import CpuBackend
+
+    backend = CpuBackend(kind)  # only for its identity: no tuning starts on such a device
+    return Device(
+        kind=kind, index=index, name=kind, arch=kind, properties={}, backend=backend, is_timed=False
+    )

@@ -7,6 +7,8 @@ from contextlib import AbstractContextManager
 from types import MappingProxyType
 from typing import Any, Protocol
 
+GPU_KINDS = ("cuda", "xpu", "mps")  # as PyTorch names them. Its "cuda" is ROCm too.
+
 
 class Stopwatch(Protocol):
     """Runs and times the calls of one tuning."""
@@ -86,6 +88,11 @@ class Backend(Protocol):
         """A stopwatch on the caller's stream; `None` is the current one of the inputs' library."""
 
 
+def gpu_model(name: str, arch: str, multiprocessors: int) -> str:
+    """A partition of a GPU, or a cut-down one, can have the name of the whole."""
+    return f"{name}, {arch}, {multiprocessors} multiprocessors"
+
+
 class Device:
     """A CPU or a GPU. Get one from `get_device`. Not for constructing or subclassing."""
 
@@ -98,14 +105,15 @@ class Device:
         arch: str,
         properties: Mapping[str, Any],
         backend: Backend,
+        is_timed: bool = True,
     ) -> None:
         self._kind, self._index, self._name, self._arch = kind, index, name, arch
         self._properties = dict(properties)
-        self._backend = backend
+        self._backend, self._is_timed = backend, is_timed
 
     @property
     def kind(self) -> str:
-        """`"cpu"`, `"cuda"`, or PyTorch's name for a device on which calls run untuned."""
+        """`"cpu"`, `"cuda"`, or PyTorch's name for another device, such as `"xpu"`."""
         return self._kind
 
     @property

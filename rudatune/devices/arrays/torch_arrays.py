@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from typing import Any
 
 import torch
 
 from rudatune.devices.arrays.adapter import Memory
 from rudatune.devices.arrays.host_memory import HOST_MEMORY
+from rudatune.devices.arrays.torch_memory import StorageMemory, address_of
+from rudatune.devices.cuda_extra import why_unusable
+from rudatune.devices.device import GPU_KINDS
 from rudatune.torch_internals import is_fake_or_transformed, is_zero_tensor, raw_stream_getter
 
 
@@ -41,7 +45,9 @@ class TorchAdapter:
 
     def allocate(self, like: Any, size: int, stream: int | None) -> Any:
         try:
-            return torch.empty(size, dtype=torch.uint8, device=like.device)
+            # A transfer from pageable memory is slower, and never asynchronous.
+            is_pinned = like.is_cpu and like.is_pinned()
+            return torch.empty(size, dtype=torch.uint8, device=like.device, pin_memory=is_pinned)
         except RuntimeError as error:
             if "memory" not in str(error):
                 raise
@@ -57,16 +63,17 @@ class TorchAdapter:
         return HOST_MEMORY
 
 
-class TorchCudaAdapter(TorchAdapter):
-    """Tensors on a GPU."""
+class TorchGpuAdapter(TorchAdapter):
+    """Tensors on any GPU, through PyTorch alone."""
 
     def place(self, array: Any) -> str:
-        return f"cuda:{array.get_device()}"
+        return str(array.device)
+
+    def address(self, array: Any) -> int:
+        return address_of(array)
 
     def current_stream(self, array: Any) -> int:
-        if raw := raw_stream_getter():
-            return int(raw(array.get_device()))
-        return int(torch.cuda.current_stream(array.device).cuda_stream)
+        return int(torch.cuda.current_stream(array.device).cuda_stream) if array.is_cuda else 0
 
     def empty(self, like: Any, shape: tuple[int, ...], stream: int | None) -> Any:
         with self.on_stream(like, stream):
@@ -81,21 +88,48 @@ class TorchCudaAdapter(TorchAdapter):
         return super().view(like, torch.as_tensor(buffer, device=like.device), offset)
 
     def memory(self, array: Any, stream: int | None) -> Memory:
-        from rudatune.devices.cuda_driver import DeviceMemory  # needs the cuda extra
+        return StorageMemory(array.device, functools.partial(using_stream, array.device, stream))
+
+    def on_stream(self, like: Any, stream: int | None) -> Any:
+        """PyTorch reuses a block only on the stream that was current when it was taken."""
+        is_current = stream is None or stream == self.current_stream(like)
+        return contextlib.nullcontext() if is_current else using_stream(like.device, stream)
+
+
+class TorchCudaAdapter(TorchGpuAdapter):
+    """Tensors on NVIDIA's GPUs, with the extra `cuda`."""
+
+    address = TorchAdapter.address
+
+    def place(self, array: Any) -> str:
+        return f"cuda:{array.get_device()}"
+
+    def current_stream(self, array: Any) -> int:
+        raw = raw_stream_getter()
+        return int(raw(array.get_device())) if raw else super().current_stream(array)
+
+    def memory(self, array: Any, stream: int | None) -> Memory:
+        from rudatune.devices.cuda_driver import DeviceMemory
 
         handle = self.current_stream(array) if stream is None else stream
         return DeviceMemory(array.get_device(), handle)
 
-    def on_stream(self, like: Any, stream: int | None) -> Any:
-        """PyTorch reuses a block only on the stream that was current when it was taken."""
-        if stream is None or stream == self.current_stream(like):
-            return contextlib.nullcontext()
-        if stream in (0, 1):  # both name the legacy default stream
-            return torch.cuda.stream(torch.cuda.default_stream(like.device))
-        return torch.cuda.stream(torch.cuda.ExternalStream(stream, like.device))
+
+TORCH_CPU, TORCH_GPU, TORCH_CUDA = TorchAdapter(), TorchGpuAdapter(), TorchCudaAdapter()
 
 
-TORCH_CPU, TORCH_CUDA = TorchAdapter(), TorchCudaAdapter()
+def using_stream(place: Any, stream: int | None) -> Any:
+    """Makes a handle's stream PyTorch's current one. Only CUDA's and ROCm's have handles."""
+    if stream is None or place.type != "cuda":
+        return contextlib.nullcontext()
+    if stream in (0, 1):  # both name the legacy default stream
+        return torch.cuda.stream(torch.cuda.default_stream(place))
+    return torch.cuda.stream(torch.cuda.ExternalStream(stream, place))
+
+
+@functools.cache
+def _cuda_adapter() -> TorchAdapter:
+    return TORCH_GPU if why_unusable() else TORCH_CUDA
 
 
 def is_traced(tensor: Any) -> bool:
@@ -119,4 +153,6 @@ def adapter_for_tensor(tensor: Any) -> TorchAdapter | None:
     # A zero tensor has no memory, and a sharded parameter has had its own freed.
     if is_zero_tensor(tensor) or (not tensor.untyped_storage().nbytes() and tensor.numel()):
         return None
-    return TORCH_CUDA if tensor.is_cuda else TORCH_CPU if tensor.is_cpu else None
+    if tensor.is_cpu or tensor.is_cuda:
+        return TORCH_CPU if tensor.is_cpu else _cuda_adapter()
+    return TORCH_GPU if tensor.device.type in GPU_KINDS else None

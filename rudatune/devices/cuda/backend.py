@@ -12,9 +12,9 @@ from cuda.bindings import driver
 from rudatune.devices.arrays import adapter_for, stream_handle
 from rudatune.devices.cuda.call_timer import CudaCallTimer
 from rudatune.devices.cuda.stopwatch import CudaStopwatch
-from rudatune.devices.cuda.versions import check_packages, toolchain
+from rudatune.devices.cuda.versions import toolchain
 from rudatune.devices.cuda_driver import checked, device_count, primary_context
-from rudatune.devices.device import CallTimer, Device, Stopwatch
+from rudatune.devices.device import CallTimer, Device, Stopwatch, gpu_model
 
 _PROPERTIES = {
     "multiprocessors": "MULTIPROCESSOR_COUNT",
@@ -94,7 +94,6 @@ def _leaves(value: Any, depth: int) -> Iterator[Any]:
 
 def describe(index: int) -> Device:
     """Creates no context, so it takes no memory on the GPU."""
-    check_packages()
     try:
         count = device_count()
     except Exception as error:  # the bindings raise a class of their own for a missing library
@@ -119,8 +118,7 @@ def describe(index: int) -> Device:
         index,
         # Ordinals change with CUDA_VISIBLE_DEVICES, so processes agree on the UUID.
         unit=f"cuda-{bytes(checked(driver.cuDeviceGetUuid(device)).bytes).hex()}",
-        # A partition of a GPU, or a cut-down one, can have the name of the whole.
-        model=f"{name}, {arch}, {sizes['multiprocessors']} multiprocessors",
+        model=gpu_model(name, arch, sizes["multiprocessors"]),
         cache_bytes=sizes["last_level_cache_bytes"],
     )
     properties = {"compute_capability": capability, **sizes}

@@ -1,13 +1,6 @@
-"""Timing calls on a GPU with events, with the host's time kept out.
+"""A stopwatch of the driver's events, which also counts work on the context's other streams."""
 
-An idle stream reaches the start event at once, and would then count the time that Python takes to
-launch. So a delay kernel keeps the stream busy while the host enqueues the start event, the call
-and the end event. The delay has a fixed length: a kernel that waited for a signal from the host
-would deadlock with a candidate that synchronises.
-"""
-
-import math
-import time
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any
@@ -16,74 +9,37 @@ from cuda.bindings import driver
 
 from rudatune.devices.cuda.delay import delay, load_delay
 from rudatune.devices.cuda_driver import checked, describe_status, primary_context
-from rudatune.devices.device import Stopwatch
+from rudatune.devices.gpu_stopwatch import TICK_SECONDS, GpuStopwatch, may_wait_for_every_stream
 
-SHORTEST_DELAY_SECONDS = 300e-6
-LONGEST_DELAY_SECONDS = 5e-3
-
-# A GPU that has been idle, as during a compile, has lowered its clock.
-IDLE_SECONDS = 0.25
-WARM_UP_SECONDS = 0.025
-
-TICK_SECONDS = 0.5e-6  # the resolution of an event
-SAMPLE_SECONDS = 30 * TICK_SECONDS
-MAX_CALLS_PER_SAMPLE = 4
+_DEFAULT_STREAM = 1  # the legacy one, which takes turns with every blocking stream
+_CONTEXT_EVENTS_SINCE = 12050  # the version of CUDA
 
 
-class CudaStopwatch(Stopwatch):
-    """Times calls on one stream. They run in the thread's own context, as the caller's do."""
+class CudaStopwatch(GpuStopwatch):
+    """Times calls on one stream. They run in the thread's own context, as the caller's do.
+
+    Other streams are made to wait for the start event, and are joined after the end event.
+    """
 
     def __init__(self, index: int, stream: int, flush_bytes: int, cleanup: ExitStack) -> None:
+        super().__init__()
         self._index, self._stream, self._flush_bytes = index, stream, flush_bytes
         self._context = primary_context(index)
-        self._delay_seconds = SHORTEST_DELAY_SECONDS
-        self._delay_was_short = False
-        self._last_timed = -math.inf
+        self._has_context_events = checked(driver.cuDriverGetVersion()) >= _CONTEXT_EVENTS_SINCE
+        self._join_seconds: float | None = None  # what joining takes when there is no other work
 
         # Our allocations and waits would otherwise break a capture on some other stream.
         relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         earlier_mode = checked(driver.cuThreadExchangeStreamCaptureMode(relaxed))
         cleanup.callback(driver.cuThreadExchangeStreamCaptureMode, earlier_mode)
-        self._wait()  # a fault in the caller's earlier work must not be blamed on a candidate
-        load_delay(index)
         with self._context:
-            self._start, self._end = (self._new_event(cleanup) for _ in range(2))
+            self._start, self._end, self._others, self._joined = (
+                self._new_event(cleanup) for _ in range(4)
+            )
+            self._wait()  # a fault in the caller's earlier work must not be blamed on a candidate
+            load_delay(index)
             if flush_bytes:
-                self._flush = checked(driver.cuMemAlloc(flush_bytes))
-                cleanup.callback(self._release, driver.cuMemFree, self._flush)
-
-    def now(self) -> float:
-        return time.perf_counter()
-
-    def run(self, call: Callable[[], Any]) -> tuple[Any, float]:
-        self._wait()
-        started = time.perf_counter()
-        result = call()
-        self._wait()
-        return result, time.perf_counter() - started
-
-    def time(self, call: Callable[[], Any]) -> float:
-        with self._context:
-            if time.perf_counter() - self._last_timed > IDLE_SECONDS:
-                delay(self._index, self._stream, WARM_UP_SECONDS)
-            if self._flush_bytes:
-                checked(driver.cuMemsetD8Async(self._flush, 0, self._flush_bytes, self._stream))
-            delay(self._index, self._stream, self._delay_seconds)
-            delay_enqueued = time.perf_counter()
-            checked(driver.cuEventRecord(self._start, self._stream))
-        call()
-        with self._context:
-            checked(driver.cuEventRecord(self._end, self._stream))
-            self._lengthen_delay(time.perf_counter() - delay_enqueued)
-            checked(driver.cuEventSynchronize(self._end))
-            milliseconds = checked(driver.cuEventElapsedTime(self._start, self._end))
-        self._last_timed = time.perf_counter()
-        return max(float(milliseconds) * 1e-3, TICK_SECONDS)
-
-    def calls_per_sample(self, seconds: float) -> int:
-        """At least two if the delay was too short, since that time may include the launch."""
-        wanted = min(MAX_CALLS_PER_SAMPLE, int(SAMPLE_SECONDS / max(seconds, TICK_SECONDS)))
-        return max(wanted, 2 if self._delay_was_short else 1)
+                self._flush = self._allocate(flush_bytes, cleanup)
 
     def why_lost(self) -> str | None:
         """The error of a lost context, if so. Only such an error is returned twice in a row."""
@@ -95,13 +51,75 @@ class CudaStopwatch(Stopwatch):
         is_lost = all(statuses) and "CAPTURE" not in statuses[1].name
         return describe_status(statuses[0]) if is_lost else None
 
-    def _lengthen_delay(self, host_seconds: float) -> None:
-        self._delay_was_short = self._delay_seconds < min(host_seconds, LONGEST_DELAY_SECONDS)
-        self._delay_seconds = min(max(self._delay_seconds, 2 * host_seconds), LONGEST_DELAY_SECONDS)
-
     def _wait(self) -> None:
         with self._context:
+            self._join_other_streams()
             checked(driver.cuStreamSynchronize(self._stream))
+
+    def _delay(self, seconds: float) -> None:
+        with self._context:
+            delay(self._index, self._stream, seconds)
+
+    def _flush_cache(self) -> None:
+        with self._context:
+            self._join_other_streams()  # their earlier work is not the candidate's
+            if self._flush_bytes:
+                checked(driver.cuMemsetD8Async(self._flush, 0, self._flush_bytes, self._stream))
+
+    def _record_start(self) -> None:
+        with self._context:
+            checked(driver.cuEventRecord(self._start, self._stream))
+            if (others := self._other_streams()) == "all":
+                checked(driver.cuCtxWaitEvent(checked(driver.cuCtxGetCurrent()), self._start))
+            elif others == "blocking":
+                checked(driver.cuStreamWaitEvent(_DEFAULT_STREAM, self._start, 0))
+
+    def _record_end(self) -> None:
+        with self._context:
+            checked(driver.cuEventRecord(self._end, self._stream))
+            self._join_other_streams()
+            checked(driver.cuEventRecord(self._joined, self._stream))
+
+    def _elapsed(self) -> float:
+        """Joining has a latency, so the time up to it counts only if it was clearly longer."""
+        own, later = self._between(self._start, self._end), self._between(self._end, self._joined)
+        if later and self._join_seconds is None:
+            self._delay(self._delay_seconds)
+            self._record_end()
+            self._join_seconds = self._between(self._end, self._joined)
+        return own + later * (later > 2 * (self._join_seconds or 0) + TICK_SECONDS)
+
+    def _between(self, first: Any, second: Any) -> float:
+        with self._context:
+            checked(driver.cuEventSynchronize(second))
+            return float(checked(driver.cuEventElapsedTime(first, second))) * 1e-3
+
+    def _join_other_streams(self) -> None:
+        if (others := self._other_streams()) == "all":
+            checked(driver.cuCtxRecordEvent(checked(driver.cuCtxGetCurrent()), self._others))
+        elif others == "blocking":
+            checked(driver.cuEventRecord(self._others, _DEFAULT_STREAM))
+        if others:
+            checked(driver.cuStreamWaitEvent(self._stream, self._others, 0))
+
+    def _other_streams(self) -> str | None:
+        """Those that can be waited for without breaking a graph capture."""
+        if driver.cuStreamIsCapturing(_DEFAULT_STREAM)[0]:  # fails during one on a blocking stream
+            return None
+        return "all" if self._has_context_events and may_wait_for_every_stream() else "blocking"
+
+    def _allocate(self, size: int, cleanup: ExitStack) -> Any:
+        """PyTorch keeps what it frees, so the driver may have nothing left to give."""
+        if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+            from rudatune.devices.arrays.torch_arrays import TORCH_CUDA
+
+            like = torch.empty(0, device=f"cuda:{self._index}")
+            held = [TORCH_CUDA.allocate(like, size, self._stream)]
+            cleanup.callback(held.clear)
+            return held[0].data_ptr()
+        address = checked(driver.cuMemAlloc(size))
+        cleanup.callback(self._release, driver.cuMemFree, address)
+        return address
 
     def _new_event(self, cleanup: ExitStack) -> Any:
         event = checked(driver.cuEventCreate(0))

@@ -47,7 +47,7 @@ def check_call(request: Request) -> None:
     """Raises `NotTunable`."""
     if holds_no_data(request):
         raise NotTunable(_TRACED)
-    if request.device.kind not in ("cpu", "cuda"):
+    if not request.device._is_timed:
         raise NotTunable(f"calls on {request.device} cannot be timed", request.device.kind)
 
 

@@ -9,6 +9,7 @@ import torch
 
 from rudatune import torch_internals as internals
 from rudatune.devices.arrays.torch_arrays import adapter_for_tensor, has_own_dispatch, is_traced
+from rudatune.devices.device import GPU_KINDS
 from rudatune.values.kind import TRACED, UNCOPYABLE, UNTIMEABLE, Kind, Parts
 from rudatune.values.kinds.buffers import RandomGenerator
 from rudatune.values.kinds.sparse import compared_entries, random_entries
@@ -152,7 +153,7 @@ def kind_of_tensor(tensor: Any) -> Kind | None:
         return TRACED
     if has_own_dispatch(tensor) or isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin):
         return UNCOPYABLE
-    if not (tensor.is_cpu or tensor.is_cuda):
+    if not (tensor.is_cpu or tensor.device.type in GPU_KINDS):
         return UNTIMEABLE
     if (
         type(tensor) is not torch.Tensor

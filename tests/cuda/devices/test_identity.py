@@ -49,6 +49,26 @@ def test_a_device_agrees_with_numba():
     assert device.properties["warp_size"] == 32
 
 
+def test_a_model_has_one_identity_through_the_driver_and_through_pytorch(monkeypatch):
+    pytest.importorskip("torch")
+    from rudatune.devices.torch_gpu import open_torch_gpu
+    from tests.devices.simulated_gpu import SimulatedGpu
+
+    ours, simulated = get_device("cuda"), SimulatedGpu("cuda")
+    theirs = simulated.properties
+    theirs.name, theirs.multi_processor_count = ours.name, ours.properties["multiprocessors"]
+    theirs.major, theirs.minor = ours.properties["compute_capability"]
+    theirs.uuid = cuda.gpus[0].uuid.removeprefix("GPU-")
+    simulated.install(monkeypatch)
+    backend = open_torch_gpu("cuda", 0)._backend
+    assert (backend.hardware(1), backend.unit) == (ours._backend.hardware(1), ours._backend.unit)
+
+
+def test_under_the_emulator_the_cpus_results_are_kept_apart_too(emulated):
+    """A candidate on host arrays may launch kernels."""
+    assert get_device("cpu")._backend.hardware(1).startswith("Emulated ")
+
+
 def test_a_name_an_array_and_a_pickle_give_the_same_device():
     device = get_device("cuda:0")
     assert get_device("cuda") is device

@@ -1,6 +1,8 @@
 """Events on the caller's stream, with the host's time kept out and the cache cold."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 from cuda.bindings import driver
@@ -8,8 +10,9 @@ from cuda.core import Program, ProgramOptions
 from numba import cuda
 
 from rudatune import get_device
+from rudatune.devices import gpu_stopwatch
 from rudatune.devices.cuda import delay, stopwatch
-from rudatune.devices.cuda_driver import checked
+from rudatune.devices.cuda_driver import checked, primary_context
 from tests.cuda.devices.kernels import adder, operands, set_of, times_added
 
 
@@ -65,6 +68,57 @@ def test_the_clock_is_on_the_callers_stream(tuner, independent_stream, enqueued,
     assert times_added(y) == 1
 
 
+@pytest.mark.parametrize("synchronises", [False, True])
+@pytest.mark.parametrize("side", ["blocking", "independent", "new", "blocking, from a thread"])
+def test_work_on_another_stream_is_timed(emulated, tuner, independent_stream, side, synchronises):
+    kept = independent_stream if side == "independent" else cuda.stream()
+
+    def elsewhere(x, y):
+        stream = cuda.stream() if side == "new" else kept
+        adder(naps=5, stream=stream)(x, y)
+        if synchronises:
+            stream.synchronize()
+
+    def tune():
+        tunables = set_of(here=adder(naps=2), elsewhere=elsewhere)
+        return tuner.tune("cuda", tunables, operands(stream=cuda.stream()), preset="fast")
+
+    with ThreadPoolExecutor(1) as pool:
+        decision = pool.submit(tune).result() if "thread" in side else tune()
+    seconds = {trial.name: trial.seconds for trial in decision.trials}
+    assert seconds["elsewhere"] - seconds["here"] == pytest.approx(60e-6, rel=0.05)
+
+
+def test_earlier_work_on_another_stream_is_not_charged_to_the_call(emulated, independent_stream):
+    x, y = operands()
+    with open_stopwatch() as watch:
+        alone = watch.time(lambda: adder()(x, y))
+        with primary_context(0):
+            delay.delay(0, int(independent_stream.handle), 0.1)
+        assert watch.time(lambda: adder()(x, y)) == pytest.approx(alone, rel=0.01)
+
+
+def test_the_flush_buffer_is_pytorchs_once_that_holds_memory(emulated, monkeypatch, enqueued):
+    torch = pytest.importorskip("torch")
+    held, asked = cuda.device_array(1 << 20, "u1"), []
+    pointer = held.__cuda_array_interface__["data"][0]
+
+    def empty(size, device, **options):
+        asked.append((size, device))
+        return SimpleNamespace(device=device, is_cpu=False, data_ptr=lambda: pointer)
+
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch, "empty", empty)
+    monkeypatch.setattr(
+        "rudatune.devices.arrays.torch_arrays.TORCH_CUDA.current_stream", lambda _: 0
+    )
+    with emulated.counting() as counted, open_stopwatch() as watch:
+        watch.time(lambda: None)
+    (flushed,) = [size for what, _, size in enqueued if what == "flush"]
+    assert asked[-1] == (flushed, "cuda:0")
+    assert not counted.driver_calls["cuMemAlloc"]
+
+
 def test_something_that_is_no_stream_is_refused(tuner):
     with pytest.raises(TypeError, match="__cuda_stream__, not str"):
         tuner.execute("cuda", set_of(a=adder(), b=adder()), operands(), stream="default")
@@ -80,28 +134,29 @@ def test_a_sample_is_a_flush_a_delay_and_the_call_between_two_events(enqueued):
         "event",
         "call",
         "event",
+        "event",  # after the other streams have been joined
     ]
-    assert enqueued[0][2] == stopwatch.WARM_UP_SECONDS
+    assert enqueued[0][2] == gpu_stopwatch.WARM_UP_SECONDS
     assert enqueued[1][2] >= get_device("cuda").properties["last_level_cache_bytes"]
 
 
 def test_a_busy_gpu_is_warmed_up_once_and_an_idle_one_again(enqueued, monkeypatch):
     with open_stopwatch() as watch:
         for idle_after, warm_ups in (1e6, 1), (1e6, 1), (-1, 2):
-            monkeypatch.setattr(stopwatch, "IDLE_SECONDS", idle_after)
+            monkeypatch.setattr(gpu_stopwatch, "IDLE_SECONDS", idle_after)
             watch.time(lambda: None)
-            assert enqueued.count(("delay", 0, stopwatch.WARM_UP_SECONDS)) == warm_ups
+            assert enqueued.count(("delay", 0, gpu_stopwatch.WARM_UP_SECONDS)) == warm_ups
 
 
 def test_the_delay_grows_to_cover_a_slow_launch_but_is_bounded(enqueued):
     with open_stopwatch() as watch:
-        watch.time(lambda: time.sleep(2 * stopwatch.LONGEST_DELAY_SECONDS))
+        watch.time(lambda: time.sleep(2 * gpu_stopwatch.LONGEST_DELAY_SECONDS))
         assert watch.calls_per_sample(1.0) == 2  # that time may have held the host's
         watch.time(lambda: None)
         assert watch.calls_per_sample(1.0) == 1
     delays = [seconds for what, _, seconds in enqueued if what == "delay"]
-    assert delays[1] == stopwatch.SHORTEST_DELAY_SECONDS
-    assert delays[-1] == stopwatch.LONGEST_DELAY_SECONDS
+    assert delays[1] == gpu_stopwatch.SHORTEST_DELAY_SECONDS
+    assert delays[-1] == gpu_stopwatch.LONGEST_DELAY_SECONDS
 
 
 @pytest.mark.parametrize("settings", [{}, {"cold_cache": False}], ids=str)
@@ -124,7 +179,7 @@ def test_a_stopwatch_gives_back_what_it_took(emulated):
         raise KeyboardInterrupt
     calls = counted.driver_calls
     assert calls["cuMemAlloc"] == calls["cuMemFree"] == 1
-    assert calls["cuEventCreate"] == calls["cuEventDestroy"] == 2
+    assert calls["cuEventCreate"] == calls["cuEventDestroy"] == 4
     assert calls["cuCtxPushCurrent"] == calls["cuCtxPopCurrent"]
 
 

@@ -10,6 +10,7 @@ import pytest
 from numba.cuda import compile_ptx
 
 from rudatune import LocalTuner, NotTuned, configure, get_device
+from rudatune.devices import cuda_extra
 from rudatune.devices.cuda import open_cuda, versions
 from tests.cuda.devices.kernels import adder, operands, set_of
 
@@ -42,7 +43,7 @@ def test_a_newer_cuda_core_is_accepted(monkeypatch, reopen, version):
 def test_the_versions_that_are_checked_are_the_declared_floors():
     project = tomllib.loads((Path(__file__).parents[3] / "pyproject.toml").read_text())["project"]
     extra = " ".join(project["optional-dependencies"]["cuda"])
-    assert set(re.findall(r"([\w-]+)(?:\[\w+\])?>=([\d.]+)", extra)) >= versions.OLDEST.items()
+    assert set(re.findall(r"([\w-]+)(?:\[\w+\])?>=([\d.]+)", extra)) >= cuda_extra.OLDEST.items()
 
 
 def test_the_toolchain_names_the_bindings_and_the_nvvm_that_compiles():
