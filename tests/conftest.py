@@ -1,5 +1,6 @@
 import logging
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -29,6 +30,34 @@ if "RUDATUNE_TEST_EVENTS" not in os.environ or "RUDATUNE_TEST_REHEARSAL" in os.e
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 ROOT = Path(__file__).parents[1]
+
+MISSING_PACKAGE = re.compile(r"could not import|is not installed|no .* is installed|needs .*extra")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--require-packages",
+        action="store_true",
+        help="fail a test that would be skipped for a missing package or program",
+    )
+
+
+def fail_if_a_package_is_missing(report, config):
+    is_skip = report.skipped and not hasattr(report, "wasxfail")
+    is_required = config.getoption("--require-packages", False)
+    if is_skip and is_required and MISSING_PACKAGE.search(reason := report.longrepr[2]):
+        report.outcome, report.longrepr = "failed", reason
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return fail_if_a_package_is_missing((yield), item.config)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return fail_if_a_package_is_missing((yield), collector.config)
 
 
 @pytest.fixture(scope="session")

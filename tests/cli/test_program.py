@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+import rudatune
 from rudatune.cli.program import COMMANDS, main
 from rudatune.cli.terminal import progress
 from tests.cli.running import ROOT, TOYLIB, python, record_toy_misses
@@ -112,3 +113,9 @@ def test_a_report_on_the_standard_output_is_in_utf_8_whatever_the_locale(monkeyp
     lab.tune(lab.set_of(a=1))
     monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(output := io.BytesIO(), "cp1252"))
     assert main(["report", "-"]) == 0 and "café" in output.getvalue().decode()
+
+
+def test_the_version_is_the_changelogs_first(cli):
+    changes = (ROOT / "CHANGELOG.md").read_text(encoding="utf-8")
+    assert changes.split("\n## ")[1].split()[0] == rudatune.__version__
+    assert cli("--version").out == f"rudatune {rudatune.__version__}\n"
