@@ -53,6 +53,9 @@ class SetSpec:
     reset: Callable[[], object] | None = None
     # Trials check and time `trial_run(fn, *inputs)` in place of `fn(*inputs)`. Real calls do not.
     trial_run: Callable[..., Any] | None = None
+    # A candidate that the built-in comparison calls wrong runs once more on fresh copies, as
+    # `second_run(reference_fn, fn, *inputs)`, and that run counts. Its error adds to the reason.
+    second_run: Callable[..., Any] | None = None
     # For hits: gives a plain tuple that equals `key_fn`'s named one, and costs less to make.
     quick_key_fn: Callable[..., Any] | None = None
     reference_races: bool = True  # else it only gives the answer that the others must agree with

@@ -1,6 +1,7 @@
 """One launch of a kernel under one configuration, as a candidate of a set.
 
-The set's inputs are the arguments by name, those of them that are `scratch`, and a `Call`.
+The set's inputs are three dicts of the arguments by name (those that are compared, `scratch` and
+`read_only`), and a `Call`.
 """
 
 from __future__ import annotations
@@ -9,7 +10,8 @@ import copy
 import functools
 import importlib
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+import sys
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from triton.compiler.errors import CompileTimeAssertionFailure
@@ -19,6 +21,8 @@ from triton.runtime.errors import OutOfResources, PTXASError
 from rudatune.errors import Unsupported
 
 Arguments = dict[str, Any]
+
+STORAGE = "'s storage"  # ends the name of an entry that is no argument, but all memory around one
 
 
 class Call(NamedTuple):
@@ -43,6 +47,47 @@ class Hooks(NamedTuple):
         for name in self.reset_to_zero:
             if named.get(name) is not None:
                 named[name].zero_()
+
+
+def tensors_among(arguments: Arguments) -> Iterator[tuple[str, Any]]:
+    """PyTorch's tensors, also in tuples and behind descriptors and `triton.reinterpret`."""
+    torch = sys.modules.get("torch")
+    for name, value in arguments.items() if torch else ():
+        if torch and isinstance(value, torch.Tensor):
+            yield name, value
+        elif isinstance(value, tuple):
+            yield from tensors_among({f"{name}[{at}]": part for at, part in enumerate(value)})
+        elif hasattr(value, "base"):
+            yield from tensors_among({name: value.base})
+
+
+def grouped(
+    arguments: Arguments, scratch: Collection[str], read_only: Collection[str]
+) -> tuple[Arguments, Arguments, Arguments]:
+    """The first three inputs. A kernel gets a view's address, and may reach all its storage."""
+    compared = dict(arguments)
+    loose, shared = (
+        {n: compared.pop(n) for n in ns if n in compared} for ns in (scratch, read_only)
+    )
+    copied = dict(tensors_among(compared | loose))
+    views = {
+        storage.data_ptr(): (name, tensor, storage)
+        for name, tensor in copied.items()
+        if (storage := tensor.untyped_storage()).nbytes() != tensor.nbytes
+    }
+    for address, (name, view, storage) in views.items():
+        dtypes = {t.dtype for t in copied.values() if t.untyped_storage().data_ptr() == address}
+        has_scratch = any(
+            t.untyped_storage().data_ptr() == address for _, t in tensors_among(loose)
+        )
+        whole = view.detach().new_empty(0).set_(storage)
+        (loose if has_scratch or len(dtypes) > 1 else compared)[name + STORAGE] = whole
+    return compared, loose, shared
+
+
+def passed(*groups: Arguments) -> Arguments:
+    """The arguments of the launch, from those inputs."""
+    return {n: value for group in groups for n, value in group.items() if not n.endswith(STORAGE)}
 
 
 class Kernel:
@@ -106,12 +151,13 @@ def launch(
     config: Any,
     arguments: Arguments,
     scratch: Arguments,
+    read_only: Arguments,
     call: Call,
     *,
     is_trial: bool = False,
 ) -> Any:
     """A real launch gives its configuration and Triton's result. A trial gives what to compare."""
-    kwargs = arguments | scratch
+    kwargs = passed(arguments, scratch, read_only)
     if is_trial:  # a configuration's hook may set a descriptor's block shape, which is no output
         kwargs |= {name: copy.copy(v) for name, v in kwargs.items() if hasattr(v, "block_shape")}
     is_kernel = isinstance(target, Kernel)
@@ -134,7 +180,7 @@ def launch(
     if not hooks.post_hook:
         return None
     # The hook may put back what the kernel wrote, and then there would be nothing to check.
-    written = {name: value.clone() for name, value in arguments.items() if hasattr(value, "clone")}
+    written = {name: tensor.clone() for name, tensor in tensors_among(passed(arguments))}
     hooks.post_hook(named, exception=None)
     return written
 

@@ -67,7 +67,7 @@ def test_a_matmul_is_pruned_for_each_key_and_pruned_configurations_never_run(cli
     assert "Key(M=20, N=17, K=32, a='float32', b='float32', c='float32')" in cli("show").out
     multiply(kernel, 20, 17, 48)
     assert kernel.best_config == tiles(16)[0]
-    assert (asked, kernel.tuner.stats.tunings, warned()) == ([(20, 32), (20, 48)], 2, [])
+    assert (asked, kernel.tuner.stats.tunings, warned()) == ([(20, 32), (20, 48)], 1, [])
 
 
 def test_a_performance_model_keeps_its_best_and_its_first_answers_untuned(cli):
@@ -247,7 +247,7 @@ def test_mistakes_are_named():
     kernel, x = autotune(BLOCKS, ["n"])(kernels.total), torch.ones(8)
     with pytest.raises(ValueError, match="BLOCK: set by the configurations, and also in the call"):
         kernel[(1,)](x, x, 8, BLOCK=8)
-    with pytest.raises(TypeError, match="too many arguments, or one of them twice"):
+    with pytest.raises(TypeError, match="one of its arguments twice"):
         kernel[(1,)](x, x, 8, n=8)
     with pytest.raises(TypeError, match=r"goes above @triton\.jit"):
         autotune(BLOCKS, ["n"])(len)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 
 from rudatune.results.request import Request
 from rudatune.store.record import Cause
-from rudatune.tunable import AnyTunable
+from rudatune.tunable import AnyTunable, function_of
 from rudatune.tunable_set import Outcome
 from rudatune.tuning.trial.compare import Comparison
 from rudatune.tuning.trial.copies import Inputs, TrialCopies
@@ -94,6 +95,7 @@ class TestCase:
 
     def run_reference(self, reference: AnyTunable) -> float:
         result, inputs, seconds = self._run(reference)
+        self._reference_fn = function_of(reference)
         try:
             if self._spec.checked:
                 self._keep_answer(result, inputs)
@@ -105,7 +107,20 @@ class TestCase:
         result, inputs, seconds = self._run(tunable)
         if self._want is None:
             return seconds
-        if problem := self._difference(self._want, result, inputs):
+        problem = self._difference(self._want, result, inputs)
+        if problem and self._spec.second_run and self._spec.check is None:
+            inputs = self.copies.fresh()
+            self._runner.finish()  # which calls the set's reset
+            both = self._reference_fn, function_of(tunable)
+            run = functools.partial(self._spec.second_run, *both, *inputs)
+            try:
+                result, _ = self._runner.stopwatch.run(run)
+            except Exception as error:
+                if is_the_callers(error):
+                    raise
+                raise Disqualified("wrong", f"{problem}: {error}") from None
+            problem = self._difference(self._want, result, inputs)
+        if problem:
             self._compare_with_the_wrong(tunable.name, result, inputs)
         if problem := problem or self._cut_graph(result, inputs):
             raise Disqualified("wrong", problem)
