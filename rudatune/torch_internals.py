@@ -41,6 +41,7 @@ TRACER_TESTS: tuple[Callable[[], Any], ...] = (
     is_in_functorch_transform,
     lambda: torch._ops._len_torch_dispatch_stack_pre_dispatch(),
     lambda: torch.fx._symbolic_trace.is_fx_symbolic_tracing(),
+    lambda: torch.jit.is_tracing(),  # public, but TorchScript is being removed
 )
 
 
@@ -50,7 +51,7 @@ def is_tracing() -> bool:
         with contextlib.suppress(AttributeError):
             if test():
                 return True
-    return bool(torch.jit.is_tracing())
+    return False
 
 
 def dynamo_may_break_the_graph() -> bool:

@@ -147,3 +147,16 @@ def test_the_candidate_that_lost_a_device_is_skipped_on_any_other_node(force, mo
     arrivals = iter([[Slot("node", start)]])
     ended = Coordinator(RAY, [job], force=force, widen=False).run(lambda: next(arrivals, []))
     assert [result.decision.winner for _, result in ended] == ["good"] and len(ran) == 1
+
+
+def test_a_new_worker_on_the_same_node_skips_it_with_no_word_from_the_coordinator(monkeypatch):
+    tunables = TunableSet(abs).with_(Tunable("good", abs)).with_(Tunable("faults", lambda x: x / 0))
+    job = SimpleNamespace(threads=None)
+    job.prepare = lambda: PreparedJob(LocalTuner("lib"), get_device("cpu"), tunables, (-1,), None)
+    monkeypatch.setattr(CpuStopwatch, "why_lost", lambda self: "CUDA_ERROR_ILLEGAL_ADDRESS")
+    results = []
+    for _ in range(3):
+        (worker := Worker({})).open(job)
+        results.append(worker.tune(None, False)[0])
+    assert [result.is_device_lost for result in results] == [True, False, False]
+    assert [result.was_tuned for result in results] == [False, True, True]

@@ -22,16 +22,24 @@ def under_export(call):
     torch.export.export(model, (torch.ones(2),), strict=False)
 
 
+def under_jit_trace(call):
+    if not hasattr(torch.jit, "trace"):
+        pytest.skip("this PyTorch has no TorchScript tracer")
+    torch.jit.trace(call, torch.ones(2), check_trace=False)
+
+
 # In the order of `TRACER_TESTS`.
 TRACERS = [
     under_fake_mode,
     lambda call: torch.vmap(call)(torch.ones(2, 2)),
     under_export,
     torch.fx.symbolic_trace,
+    under_jit_trace,
 ]
 
 
 @pytest.mark.parametrize("number", range(len(internals.TRACER_TESTS)))
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*is deprecated")
 def test_each_tracer_is_noticed(number):
     test, seen = internals.TRACER_TESTS[number], []
 

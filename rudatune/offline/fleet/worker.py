@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import attrs
+
 from rudatune import DeviceLost, configure
 from rudatune.offline.jobs import Job, PreparedJob
 from rudatune.offline.tuning import JobResult, describe, settings_for, tune_prepared
@@ -45,7 +47,7 @@ class Worker:
             with settings_for(job):
                 address = prepared.request().address
                 results = prepared.tuner._results.store_cache(resolve(prepared.tuner._settings))
-                stored = stored or _unfinished_after_a_fault(results.store.load(address))
+                stored = stored or _only_the_faults(results.store.load(address))
                 if stored is not None:
                     results.save(stored, "pinned" if stored.pinned else "stored")
                 result = tune_prepared(prepared, forced=None if stored else set(), widen=widen)
@@ -58,6 +60,9 @@ class Worker:
         return result, known.record if known else None
 
 
-def _unfinished_after_a_fault(record: Record | None) -> Record | None:
-    """What an earlier worker on this node left, if it died before it could report."""
-    return record if record and record.unsafe_names and not record.finished else None
+def _only_the_faults(record: Record | None) -> Record | None:
+    """The one thing kept of this node's own record, since a worker may die before it reports."""
+    if record is None or not (faults := record.unsafe_names):
+        return None
+    trials = tuple(trial for trial in record.trials if trial.name in faults)
+    return attrs.evolve(record, trials=trials, ranking=(), finished=False, pinned=False)

@@ -1,4 +1,4 @@
-"""After an edit or an upgrade of the kernels, their cached machine code is not used."""
+"""The kernels after an edit or an upgrade, and in a process that has no JIT."""
 
 import shutil
 
@@ -51,3 +51,18 @@ def test_an_edited_cuda_kernel_is_compiled_again(edit, scripts, cache_dir):
     assert scripts.run(CUDA, cache_dir) == "rudatune_pack"
     edit("cuda/repack.py", '"pack"', '"edited"')
     assert scripts.run(CUDA, cache_dir) == "rudatune_edited"
+
+
+def test_without_the_jit_the_compiled_kernels_refuse_and_do_not_fail(scripts):
+    source = """
+        import numpy as np
+        from rudatune import Unsupported
+        from rudatune.ops import matmul
+
+        ones = np.ones((32, 32), np.float32)
+        try:
+            matmul(ones, ones, algorithm="gemm")
+        except (Unsupported, ValueError) as error:
+            print("NUMBA_DISABLE_JIT" in str(error), matmul(ones, ones)[0, 0])
+    """
+    assert scripts.run(source, env={"NUMBA_DISABLE_JIT": "1"}) == "True 32.0"
