@@ -104,6 +104,27 @@ def convolve(conv_pass, conv, a, b, bias=None):
     return result if bias is None else result + bias.astype(np.float64)
 
 
+# Bias, residual and activation. A residual "in place" is `out` itself.
+EPILOGUES = list(
+    itertools.product([False, True], [None, "apart", "in place"], [None, "relu", "relu6", "silu"])
+)
+# Each addend, and each activation, once with and once without the others.
+FEW_EPILOGUES = [
+    (True, "apart", "relu6"),
+    (True, "in place", "silu"),
+    (False, None, "relu"),
+    (False, "apart", None),
+]
+
+
+def finished(sums, bias=None, residual=None, activation=None):
+    for addend in bias, residual:
+        sums = sums if addend is None else sums + addend.astype(np.float64)
+    if activation == "silu":
+        return sums * (1 + np.tanh(sums / 2)) / 2
+    return np.clip(sums, 0, 6 if activation == "relu6" else None) if activation else sums
+
+
 def assert_close(got, want, precision, what=""):
     assert got.shape == want.shape
     error = np.abs(got.astype(np.float64) - want).max()

@@ -7,13 +7,15 @@ strides and alignment, so one task describes the caller's arrays and their copie
 from __future__ import annotations
 
 import math
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeVar
 
 import attrs
 
 ConvPass = Literal["forward", "dgrad", "wgrad"]
 DType = Literal["float16", "bfloat16", "float32", "float64"]
+Activation = Literal["relu", "relu6", "silu"]
 
+BOUNDS: dict[str, tuple[float, float]] = {"relu": (0, math.inf), "relu6": (0, 6)}  # they clamp
 ITEMSIZE: dict[str, int] = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
 
 
@@ -32,6 +34,11 @@ class Layout(NamedTuple):
                 return False
             expected *= length
         return True
+
+    @property
+    def steps(self) -> tuple[int, ...]:
+        """The strides, with 0 for an axis of length 1: libraries disagree on its unused stride."""
+        return tuple(0 if size == 1 else step for size, step in zip(*self[:2], strict=True))
 
     def transposed(self) -> Layout:
         """With the last two axes exchanged."""
@@ -88,38 +95,59 @@ class ConvProblem:
 
 
 @attrs.frozen(cache_hash=True, kw_only=True)
-class ConvTask:
+class Task:
+    """`out = activation(product of a and b + bias + residual)`. The last three are the epilogue."""
+
+    dtype: DType
+    tf32: bool
+    a: Layout
+    b: Layout
+    out: Layout
+    bias: Layout | None = None
+    residual: Layout | None = None  # of the shape of `out`
+    activation: Activation | None = None
+    in_place: bool = False  # the residual is what `out` holds before the call
+    packed: bool = False  # `b` is dense and never changes, so a kernel may ask for another form
+
+    @property
+    def has_epilogue(self) -> bool:
+        return bool(self.bias or self.residual or self.activation)
+
+
+AnyTask = TypeVar("AnyTask", bound=Task)
+
+
+def without_epilogue(task: AnyTask) -> AnyTask:
+    return attrs.evolve(task, bias=None, residual=None, activation=None, in_place=False)
+
+
+@attrs.frozen(cache_hash=True, kw_only=True)
+class ConvTask(Task):
     """One pass of a convolution over operands of given layouts.
 
     | pass    | a        | b        | out          |
     | forward | x        | weights  | output       |
     | dgrad   | out_grad | weights  | input's grad |
     | wgrad   | x        | out_grad | weights' grad |
+
+    Only the forward pass has an epilogue. Its bias is `[C_out]`.
     """
 
     conv_pass: ConvPass
     problem: ConvProblem
-    dtype: DType
-    tf32: bool
-    a: Layout
-    b: Layout
-    bias: Layout | None  # [C_out]; forward only
-    out: Layout
+    # The arrays have PyTorch's order of axes. The layouts above are channels last all the same.
+    channels_first: bool = False
 
 
 @attrs.frozen(cache_hash=True, kw_only=True)
-class MatmulTask:
+class MatmulTask(Task):
     """`out[*batch, m, n] = a[*batch, m, k] @ b[*batch, k, n]`.
 
-    The layouts all have the full batch shape: a broadcast axis has stride zero.
+    The layouts all have the full batch shape: a broadcast axis has stride zero. The bias is
+    broadcast to the shape of `out`.
     """
 
     batch: tuple[int, ...]
     m: int
     n: int
     k: int
-    dtype: DType
-    tf32: bool
-    a: Layout
-    b: Layout
-    out: Layout

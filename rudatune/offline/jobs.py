@@ -10,7 +10,7 @@ from typing import Any
 import attrs
 
 from rudatune import Device, LocalTuner, get_device, ops
-from rudatune.kernels.tasks import ITEMSIZE, ConvPass, ConvProblem, DType, Layout
+from rudatune.kernels.tasks import ITEMSIZE, Activation, ConvPass, ConvProblem, DType, Layout
 from rudatune.offline.arrays import default_library, dense_strides, made_up
 from rudatune.offline.problems.entries import GemmProblem
 from rudatune.offline.replay import user_code
@@ -49,6 +49,9 @@ class OperationJob:
     a: Layout
     b: Layout
     bias: Layout | None = None
+    residual: Layout | None = None
+    activation: Activation | None = None
+    packed: bool = False
     out: Layout | None = None  # None lets the operation allocate it
     tf32: bool = False
     device: str = "cpu"
@@ -88,11 +91,14 @@ class OperationJob:
     def prepare(self) -> PreparedJob:
         place = str(self.target())
         library = self.library or default_library(place, self.dtype)
-        a, b, bias, out = (
+        a, b, bias, out, residual = (
             layout and made_up(library, place, self.dtype, layout, seed)
-            for seed, layout in enumerate((self.a, self.b, self.bias, self.out))
+            for seed, layout in enumerate((self.a, self.b, self.bias, self.out, self.residual))
         )
         named: dict[str, Any] = {"out": out, "tf32": self.tf32}
+        if self.operation in ("forward", "matmul"):
+            named |= {"bias": bias, "residual": residual, "activation": self.activation}
+            b = ops.pack(b) if self.packed else b
         if self.operation == "matmul":
             call = functools.partial(ops.matmul, a, b, **named)
             return PreparedJob(TUNER, *matmul_call(a, b, **named), call)
@@ -101,12 +107,12 @@ class OperationJob:
         options = ops.ConvOptions(problem.stride, problem.padding, problem.dilation, problem.groups)
         shape: tuple[int, ...] = ()
         if self.operation == "forward":
-            call = functools.partial(ops.conv_forward, a, b, options, bias=bias, **named)
+            call = functools.partial(ops.conv_forward, a, b, options, **named)
         else:
             shape = problem.input_shape if self.operation == "dgrad" else problem.weight_shape
             backward = ops.conv_dgrad if self.operation == "dgrad" else ops.conv_wgrad
             call = functools.partial(backward, a, b, shape, options, **named)
-        tuned = conv_call(self.operation, a, b, shape, options, bias=bias, **named)
+        tuned = conv_call(self.operation, a, b, shape, options, **named)
         return PreparedJob(TUNER, *tuned, call)
 
 

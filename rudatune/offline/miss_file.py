@@ -71,10 +71,18 @@ def _job_of(miss: Miss, name: str) -> Job:
 
 
 def _operation_job(miss: Miss, name: str) -> OperationJob:
-    """Only the arrays and the options are read. The operation checks them as it does any call's."""
-    *operands, task, _stream = miss.inputs
-    a, b, *bias, out = (each and ArrayDescription.of(each) for each in operands)
-    fields, dtype = task["fields"], dtype_named(a.dtype)
+    """Only layouts and options are read. The operation checks them as it does any call's."""
+    first, fields = ArrayDescription.of(miss.inputs[0]), miss.inputs[-2]["fields"]
+    dtype = dtype_named(first.dtype)
+    arrays = {"a": miss.inputs[0], "b": miss.inputs[1], "out": miss.inputs[-3]}
+    # Packed weights and a new result are no arrays, and a layer's have their axes in another order.
+    a, b, out = (
+        _array_layout(each)
+        if each and "array" in each and not fields.get("channels_first")
+        else _layout(fields[role])
+        for role, each in arrays.items()
+    )
+    bias, residual = (fields.get(role) and _layout(fields[role]) for role in ("bias", "residual"))
     problem: ConvProblem | GemmProblem
     if (operation := fields.get("conv_pass", "matmul")) in PASSES:
         problem = _conv_problem(fields["problem"]["fields"])
@@ -87,23 +95,29 @@ def _operation_job(miss: Miss, name: str) -> OperationJob:
             trans_b=a.strides[-1] != a.strides[-2] == ITEMSIZE[dtype],
             batch=math.prod(out.shape[:-2]) if out.shape[:-2] else None,
         )
+        bias = bias and Layout(bias.shape[-1:], bias.strides[-1:], bias.pointer_align)
     else:
         raise ValueError(f"{operation!r:.60} is no operation")
-    # On a GPU the library decides whether cuBLAS can run.
-    keeps_library = a.device == "cuda" and importlib.util.find_spec(a.library)
+    # The library decides whether cuBLAS can run, or the layer as PyTorch would run it.
+    keeps_library = first.device == "cuda" or fields.get("channels_first")
     return OperationJob(
         name=name,
         operation=operation,
         problem=problem,
         dtype=dtype,
-        a=_layout(a),
-        b=_layout(b),
-        bias=_layout(bias[0]) if bias and bias[0] else None,
-        out=_layout(out),
+        a=a,
+        b=b,
+        bias=bias,
+        residual=residual,
+        activation=fields.get("activation"),
+        packed=fields.get("packed") is True,
+        out=out,
         tf32=fields["tf32"] is True,
         device=miss.device,
         threads=miss.threads,
-        library=a.library if keeps_library else None,
+        library=first.library
+        if keeps_library and importlib.util.find_spec(first.library)
+        else None,
     )
 
 
@@ -116,5 +130,15 @@ def _conv_problem(fields: dict[str, Any]) -> ConvProblem:
     return problem
 
 
-def _layout(array: ArrayDescription) -> Layout:
+def _array_layout(described: dict[str, Any]) -> Layout:
+    array = ArrayDescription.of(described)
     return Layout(array.shape, array.strides, pow2_factor(array.offset))
+
+
+def _layout(described: dict[str, Any]) -> Layout:
+    layout = Layout(*make_inputs([described["fields"][name] for name in Layout._fields], "cpu"))
+    is_whole = all(type(n) is int and abs(n) < 2**62 for n in (*layout.shape, *layout.strides))
+    fits = is_whole and len(layout.shape) == len(layout.strides) and min(layout.shape) >= 0
+    if not fits or layout.pointer_align not in range(5):
+        raise TypeError("no array has this shape, strides and alignment")
+    return layout

@@ -6,6 +6,7 @@
 from rudatune.ops.convolution import conv_dgrad, conv_forward, conv_wgrad
 from rudatune.ops.matrix_product import matmul
 from rudatune.ops.options import ConvOptions
+from rudatune.ops.packing import pack
 from rudatune.ops.pool import gemm_heuristics, gemm_pool
 from rudatune.ops.sets import TUNER, algorithms
 
@@ -19,4 +20,5 @@ __all__ = [
     "gemm_heuristics",
     "gemm_pool",
     "matmul",
+    "pack",
 ]

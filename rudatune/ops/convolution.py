@@ -10,17 +10,29 @@ import functools
 import operator
 import os
 from collections.abc import Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, Literal, TypeVar, cast
 
-from rudatune.kernels.tasks import ITEMSIZE, ConvPass, ConvProblem, ConvTask, DType, Layout, dense
-from rudatune.ops.dispatch import CheckedArguments, TunerArguments
+from rudatune.kernels.tasks import (
+    ITEMSIZE,
+    Activation,
+    ConvPass,
+    ConvProblem,
+    ConvTask,
+    DType,
+    Layout,
+    dense,
+)
+from rudatune.ops.dispatch import CheckedArguments, Operands, TunerArguments
+from rudatune.ops.epilogue import Fusion, check_epilogue, residual_layout
 from rudatune.ops.operands import PlainTraits, named_traits, operand, result_layout
 from rudatune.ops.options import ConvOptions, along_axes
+from rudatune.ops.packing import PackedWeights, weights_operand
 
 Array = TypeVar("Array")
 Shape = tuple[int, ...]
 
 _PLAIN = ConvOptions()
+_NO_EPILOGUE = None, None, None
 _NAMES = {
     "forward": ("x", "weights", ""),
     "dgrad": ("out_grad", "weights", "input_shape"),
@@ -34,18 +46,22 @@ def conv_forward(
     options: ConvOptions = _PLAIN,
     *,
     bias: Array | None = None,
+    residual: Array | None = None,
+    activation: Activation | None = None,
     out: Array | None = None,
     stream: object = None,
     tf32: bool = False,
     algorithm: str | None = None,
 ) -> Array:
-    """The convolution (a cross-correlation, as in PyTorch) of `x` with `weights`, plus `bias`.
+    """`activation(convolution + bias + residual)`. As in PyTorch, it is a cross-correlation.
 
     Args:
         x: The input, `[N, *spatial, C_in]`, with one to three spatial axes.
-        weights: `[C_out, *kernel, C_in / groups]`.
+        weights: `[C_out, *kernel, C_in / groups]`, or `pack` of that.
         options: The stride, padding, dilation and groups.
         bias: `[C_out]`, added to every pixel.
+        residual: An array of the result's shape, which is added too. It may be `out` itself.
+        activation: `"relu"`, `"relu6"` or `"silu"`, applied last. The result is rounded once.
         out: An array to overwrite with the result. It may not overlap an input.
         stream: On CUDA, a stream's handle or object. By default the array library's current one.
         tf32: On CUDA, lets the tensor cores round float32 operands to tf32.
@@ -57,7 +73,8 @@ def conv_forward(
 
     Raises:
         TypeError: An operand is no array, or the operands differ in library or dtype.
-        ValueError: The shapes do not fit together, or `out` cannot take the result.
+        ValueError: The shapes do not fit together, `out` cannot take the result, or there is no
+            such activation.
         Unsupported: `algorithm` does not exist, or does not take these arguments.
         NotTuned: The mode is `strict`, and no result is stored for this kind of call.
 
@@ -67,7 +84,8 @@ def conv_forward(
         >>> conv_forward(x, weights, ConvOptions(padding=1)).ravel()
         array([2., 3., 3., 2.])
     """
-    checked, operands = check_conv("forward", x, weights, (), options, bias, out, tf32)
+    epilogue = bias, residual, activation
+    checked, operands = check_conv("forward", x, weights, (), options, epilogue, out, tf32)
     result: Array = checked.run(operands, out, stream, algorithm)
     return result
 
@@ -111,8 +129,11 @@ def conv_dgrad(
         >>> conv_dgrad(out_grad, weights, (1, 5, 1), ConvOptions(stride=2)).ravel()
         array([1., 1., 2., 1., 1.])
     """
+    if isinstance(weights, PackedWeights):  # only the forward pass has forms of its own
+        packed, weights = weights, weights.plain()
+        packed.settle("dgrad")
     checked, operands = check_conv(
-        "dgrad", out_grad, weights, input_shape, options, None, out, tf32
+        "dgrad", out_grad, weights, input_shape, options, _NO_EPILOGUE, out, tf32
     )
     result: Array = checked.run(operands, out, stream, algorithm)
     return result
@@ -157,7 +178,9 @@ def conv_wgrad(
         >>> conv_wgrad(x, out_grad, (1, 3, 1)).ravel()
         array([1., 3., 5.])
     """
-    checked, operands = check_conv("wgrad", x, out_grad, weight_shape, options, None, out, tf32)
+    checked, operands = check_conv(
+        "wgrad", x, out_grad, weight_shape, options, _NO_EPILOGUE, out, tf32
+    )
     result: Array = checked.run(operands, out, stream, algorithm)
     return result
 
@@ -170,12 +193,15 @@ def conv_call(
     options: ConvOptions = _PLAIN,
     *,
     bias: Any = None,
+    residual: Any = None,
+    activation: Activation | None = None,
     out: Any = None,
     stream: object = None,
     tf32: bool = False,
 ) -> TunerArguments:
     """What the pass would hand to the tuner for these arguments, for tools that tune or inspect."""
-    checked, operands = check_conv(conv_pass, a, b, shape, options, bias, out, tf32)
+    epilogue = bias, residual, activation
+    checked, operands = check_conv(conv_pass, a, b, shape, options, epilogue, out, tf32)
     return checked.call(operands, out, stream)
 
 
@@ -185,42 +211,44 @@ def check_conv(
     b: Any,
     shape: Sequence[int],
     options: ConvOptions,
-    bias: Any,
+    epilogue: tuple[Any, Any, Activation | None],
     out: Any,
     tf32: bool,
-    channels_first: bool = False,
-) -> tuple[CheckedArguments, tuple[Any, Any, Any]]:
-    """The checked call, and its operands. `channels_first` is the memory order of a new tensor."""
+) -> tuple[CheckedArguments, Operands]:
+    """The checked call, and its operands. `epilogue` is the bias, residual and activation."""
     a_name, b_name, shape_name = _NAMES[conv_pass]
     a, a_traits = operand(a, a_name)
-    b, b_traits = operand(b, b_name)
-    bias, bias_traits = (None, None) if bias is None else operand(bias, "bias")
-    out_traits = None if out is None else operand(out, "out")[1]
+    b, b_traits = (weights_operand if conv_pass == "forward" else operand)(b, b_name)
+    bias, residual, traits, fusion = check_epilogue(b, *epilogue, out)
     if not isinstance(options, ConvOptions):
         raise TypeError(f"options must be a ConvOptions, not {type(options).__name__}")
     try:
         sizes = tuple(map(operator.index, shape))
     except TypeError:
         raise TypeError(f"{shape_name} must be a tuple of whole numbers, not {shape!r}") from None
-    traits = a_traits, b_traits, bias_traits, out_traits
-    return _check_traits(conv_pass, traits, sizes, options, bool(tf32), channels_first), (
-        a,
-        b,
-        bias,
+    checked = check_traits(
+        conv_pass, (a_traits, b_traits, *traits), sizes, options, bool(tf32), fusion
     )
+    return checked, (a, b, bias, residual)
 
 
 @functools.lru_cache(maxsize=256)
-def _check_traits(
+def check_traits(
     conv_pass: ConvPass,
     traits: tuple[PlainTraits | None, ...],
     shape: Shape,
     options: ConvOptions,
     tf32: bool,
-    channels_first: bool,
+    fusion: Fusion,
+    layer_format: Literal["channels_first", "channels_last"] | None = None,
 ) -> CheckedArguments:
+    """`traits` are those of a, b, the bias, the residual and `out`, all with channels last.
+
+    With a `layer_format`, which is the result's order in memory, the call is a layer's. Its
+    tensors, and so its result, then have PyTorch's order of axes.
+    """
     a_name, b_name, shape_name = _NAMES[conv_pass]
-    found = named_traits((a_name, b_name, "bias", "out"), *traits)
+    found = named_traits((a_name, b_name, "bias", "residual", "out"), *traits)
     first, dtype = found[a_name], cast("DType", found[a_name].dtype_name)
     a, b = first.layout, found[b_name].layout
     bias = found["bias"].layout if "bias" in found else None
@@ -242,20 +270,29 @@ def _check_traits(
     out = result_layout(
         problem.output_shape if conv_pass == "forward" else shape, dtype, found.get("out")
     )
-    if channels_first:
+    if layer_format == "channels_first":
         batch, *spatial, channels = out.shape
         steps = dense((batch, channels, *spatial), ITEMSIZE[dtype]).strides
         out = Layout(out.shape, (steps[0], *steps[2:], steps[1]), out.pointer_align)
     tf32 = tf32 and dtype == "float32" and first.place != "cpu"
     task = ConvTask(
-        conv_pass=conv_pass, problem=problem, dtype=dtype, tf32=tf32, a=a, b=b, bias=bias, out=out
+        conv_pass=conv_pass,
+        problem=problem,
+        dtype=dtype,
+        tf32=tf32,
+        a=a,
+        b=b,
+        out=out,
+        bias=bias,
+        residual=residual_layout(out.shape, found.get("residual")),
+        channels_first=layer_format is not None,
+        **fusion._asdict(),
     )
-    names = (a_name, b_name) if bias is None else (a_name, b_name, "bias")
-    return CheckedArguments.of(task, conv_pass, first, names)
+    return CheckedArguments.of(task, conv_pass, first, (a_name, b_name))
 
 
 if hasattr(os, "register_at_fork"):  # a child may not be able to run the candidate `torch`
-    os.register_at_fork(after_in_child=_check_traits.cache_clear)
+    os.register_at_fork(after_in_child=check_traits.cache_clear)
 
 
 def _problem(input_shape: Shape, weight_shape: Shape, options: ConvOptions) -> ConvProblem:

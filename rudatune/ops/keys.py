@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import math
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 from rudatune import anchor, pow2_factor, stride_align
 from rudatune.kernels.tasks import ITEMSIZE, ConvTask, DType, Layout, MatmulTask
@@ -61,18 +62,35 @@ class MatmulKey(NamedTuple):
     out: Alignment
 
 
-def conv_key(a: Any, b: Any, bias: Any, out: Any, task: ConvTask, stream: int) -> ConvKey:
+# A call with none of these additions has the plain key, which earlier results are stored under.
+FusedConvKey = collections.namedtuple(  # type: ignore[misc]
+    "FusedConvKey", [*ConvKey._fields, "residual", "activation", "packed"]
+)
+FusedMatmulKey = collections.namedtuple(  # type: ignore[misc]
+    "FusedMatmulKey", [*MatmulKey._fields, "bias", "residual", "activation", "packed"]
+)
+
+
+def conv_key(a: Any, b: Any, epilogue: Any, out: Any, task: ConvTask, stream: int) -> ConvKey:
     return key_of_conv(task)
 
 
-def matmul_key(a: Any, b: Any, out: Any, task: MatmulTask, stream: int) -> MatmulKey:
+def matmul_key(a: Any, b: Any, epilogue: Any, out: Any, task: MatmulTask, stream: int) -> MatmulKey:
     return key_of_matmul(task)
+
+
+def key_of(task: ConvTask | MatmulTask) -> ConvKey | MatmulKey:
+    return key_of_conv(task) if isinstance(task, ConvTask) else key_of_matmul(task)
+
+
+def is_packed(key: ConvKey | MatmulKey) -> bool:
+    return getattr(key, "packed", False)
 
 
 @functools.lru_cache(maxsize=256)
 def key_of_conv(task: ConvTask) -> ConvKey:
     problem, itemsize = task.problem, ITEMSIZE[task.dtype]
-    return ConvKey(
+    key = ConvKey(
         kernel=problem.kernel,
         stride=problem.stride,
         padding=problem.padding,
@@ -89,6 +107,8 @@ def key_of_conv(task: ConvTask) -> ConvKey:
         b=_alignment(task.b, itemsize),
         out=_alignment(task.out, itemsize),
     )
+    additions = bool(task.residual), task.activation, task.packed
+    return cast("ConvKey", FusedConvKey._make(key + additions)) if any(additions) else key
 
 
 @functools.lru_cache(maxsize=256)
@@ -100,7 +120,7 @@ def key_of_matmul(task: MatmulTask) -> MatmulKey:
         _alignment(layout.transposed() if order == "column" else layout, itemsize)
         for layout, order in zip(layouts, orders, strict=True)
     )
-    return MatmulKey(
+    key = MatmulKey(
         batch=anchor(math.prod(task.batch)),
         m=anchor(task.m, base=HALF_OCTAVE),
         n=anchor(task.n, base=HALF_OCTAVE),
@@ -114,13 +134,13 @@ def key_of_matmul(task: MatmulTask) -> MatmulKey:
         b=b,
         out=out,
     )
+    additions = bool(task.bias), bool(task.residual), task.activation, task.packed
+    return cast("MatmulKey", FusedMatmulKey._make(key + additions)) if any(additions) else key
 
 
 def _alignment(layout: Layout, itemsize: int) -> Alignment:
-    # The stride of an axis of length 1 is never used, and libraries disagree on it.
-    strides = [0 if size == 1 else step for size, step in zip(*layout[:2], strict=True)]
     is_dense = layout.shape[-1] == 1 or layout.strides[-1] == itemsize
-    stride = stride_align(strides) if is_dense else 0
+    stride = stride_align(layout.steps) if is_dense else 0
     return Alignment(stride, min(pow2_factor(layout.shape[-1]), stride), layout.pointer_align)
 
 

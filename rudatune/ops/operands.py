@@ -137,7 +137,8 @@ def check_out(adapter: Adapter, out: Any, out_range: tuple[int, int], inputs: An
     for name, array, (start, end) in inputs:
         origin = adapter.address(array)
         if origin + start < high and low < origin + end and _share_elements(adapter, out, array):
-            raise ValueError(f"out overlaps {name}; pass a separate array")
+            remedy = "out itself, or " * (name == "residual") + "a separate array"
+            raise ValueError(f"out overlaps {name}; pass {remedy}")
 
 
 def _share_elements(adapter: Adapter, *arrays: Any) -> bool:
@@ -157,7 +158,7 @@ def allocator(first: Traits, layout: Layout, size: int) -> Callable[[Any, int], 
     """A function of the first operand and a stream, which makes a result of `size` bytes."""
     adapter, shape = first.adapter, layout.shape
     if adapter.library == "torch":
-        return imported("rudatune.ops.tensors").allocator(layout, first.dtype, adapter)  # type: ignore[no-any-return]
+        return imported("rudatune.ops.tensors").allocator(layout, first.dtype_name)  # type: ignore[no-any-return]
     if adapter is NUMPY and size >= ALIGNED_FROM_BYTES:
         return lambda like, stream: aligned_empty(shape, like.dtype)
     if adapter is NUMPY:

@@ -9,13 +9,13 @@ from typing import Any, Literal, get_args
 from rudatune import Device, LocalTuner, Tunable, TunableSet, Unsupported, get_device
 from rudatune.fork_guard import imported
 from rudatune.ops import cpu
-from rudatune.ops.torch_candidate import torch_conv
+from rudatune.ops.torch_candidate import suits_onednn, torch_conv
 
 # Change the version when a kernel changes enough to move winners.
 TUNER = LocalTuner("rudatune.ops", version="strict_f32_v1")
 
 Operation = Literal["forward", "dgrad", "wgrad", "matmul"]
-OpSet = TunableSet[Any, None, *tuple[Any, ...]]
+OpSet = TunableSet[Any, Any, *tuple[Any, ...]]
 Candidates = Sequence[Tunable[Any]]
 
 
@@ -71,18 +71,26 @@ def _build(device: Device, operation: Operation, tf32: bool, vendor: bool, threa
     return tunables._with(threads=threads or None)
 
 
+@functools.cache
+def with_torch_as_reference(tunables: OpSet) -> OpSet:
+    """For a converted layer under PyTorch's deterministic flag, where the reference answers."""
+    members = tunables._spec.members
+    first = {name: member for name, member in members.items() if name == "torch"}
+    return tunables._with(members={**first, **members})
+
+
 def _with_torch(heuristic: Any, kind: str, key: Any, tunables: Candidates) -> Candidates:
-    """cuDNN is usually faster than our kernels, and oneDNN slower."""
+    """cuDNN is usually faster than our kernels, and oneDNN only where ours must convert."""
     vendor = [each for each in tunables if each.name == "torch"]
     own = list(heuristic(key, [each for each in tunables if each.name != "torch"]))
-    return vendor + own if kind == "cuda" else own + vendor
+    return vendor + own if vendor and (kind == "cuda" or suits_onednn(key)) else own + vendor
 
 
 def family_of(name: str) -> str:
     return name.partition("[")[0]
 
 
-def candidates_named(tunables: OpSet, algorithm: str, key: Any) -> list[Callable[..., None]]:
+def candidates_named(tunables: OpSet, algorithm: str, key: Any) -> list[Callable[..., Any]]:
     """The candidate of this name, or those of this family, the most likely first."""
     spec = tunables._spec
     if exact := spec.find(algorithm):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,8 +11,8 @@ import torch
 
 from rudatune import torch_internals
 from rudatune.devices.arrays import adapter_for
-from rudatune.devices.arrays.torch_arrays import TORCH_CPU
-from rudatune.kernels.tasks import Layout
+from rudatune.devices.arrays.torch_arrays import TORCH_CPU, TORCH_CUDA
+from rudatune.kernels.tasks import ITEMSIZE, ConvTask, Layout
 
 PLAIN_TYPES = frozenset([torch.Tensor, torch.nn.Parameter])
 _thread_count = torch.get_num_threads
@@ -38,7 +39,7 @@ def resolved(tensor: Any, name: str) -> Any:
     if is_lazy and name == "out":
         raise TypeError("out is a lazily negated or conjugated view; pass a plain tensor")
     plain = tensor.resolve_conj().resolve_neg() if is_lazy else tensor
-    if adapter_for(plain) is None:
+    if adapter_for(plain) not in (TORCH_CPU, TORCH_CUDA):
         raise TypeError(f"{name} is {_kind_of(tensor)}, which the operations cannot read")
     if type(plain) in PLAIN_TYPES:
         return plain
@@ -46,17 +47,32 @@ def resolved(tensor: Any, name: str) -> Any:
         return plain.detach().as_subclass(torch.Tensor)
 
 
-def allocator(layout: Layout, dtype: Any, adapter: Any) -> Callable[[Any, int], Any]:
+def allocator(layout: Layout, dtype_name: str) -> Callable[[Any, int], Any]:
     """A function of a tensor and a stream, which makes a new tensor of this layout beside it."""
-    shape, strides = layout.shape, tuple(step // dtype.itemsize for step in layout.strides)
-    if adapter is TORCH_CPU and _empty_on_cpu is not None:
-        return lambda like, stream: _empty_on_cpu(shape, strides, dtype)
+    shape, dtype = layout.shape, getattr(torch, dtype_name)
+    strides = tuple(step // ITEMSIZE[dtype_name] for step in layout.strides)
 
     def allocate(like: Any, stream: int) -> Any:
-        with adapter.on_stream(like, stream) if like.is_cuda else contextlib.nullcontext():
+        if like.is_cpu and _empty_on_cpu is not None:
+            return _empty_on_cpu(shape, strides, dtype)
+        with TORCH_CUDA.on_stream(like, stream) if like.is_cuda else contextlib.nullcontext():
             return resolved(like.new_empty_strided(shape, strides), "a tensor made in this mode")
 
     return allocate
+
+
+def result_layout(task: ConvTask) -> Layout:
+    """With the axes in the order that the caller's tensors have."""
+    if not task.channels_first:
+        return task.out
+    shape, strides = ((axes[0], axes[-1], *axes[1:-1]) for axes in task.out[:2])
+    return Layout(shape, strides, task.out.pointer_align)
+
+
+@functools.lru_cache(maxsize=256)
+def result_allocator(task: ConvTask) -> Callable[[Any, int], Any]:
+    """For a candidate that is given no `out`."""
+    return allocator(result_layout(task), task.dtype)
 
 
 def _kind_of(tensor: Any) -> str:
@@ -66,4 +82,6 @@ def _kind_of(tensor: Any) -> str:
         return "a sparse, nested or quantized tensor"
     if not (tensor.is_cpu or tensor.is_cuda):
         return f"a tensor on the device {tensor.device}"
+    if tensor.is_cuda and adapter_for(tensor):
+        return "a GPU tensor, and the GPU is not NVIDIA's or the extra `cuda` is missing"
     return "a tensor with no memory of its own (freed, or inside a functorch transform)"

@@ -5,17 +5,15 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 from rudatune import Unsupported
 from rudatune.devices.arrays import adapter_for
+from rudatune.fork_guard import imported
 from rudatune.kernels.cpu.parallel.openmp import is_forked_child
-from rudatune.kernels.tasks import ConvProblem, ConvTask
+from rudatune.kernels.tasks import BOUNDS, ITEMSIZE, ConvProblem, ConvTask, Task
+from rudatune.ops.keys import ConvKey
 from rudatune.ops.torch_precision import overridden
-
-# The ids of the results that running calls have allocated. Nobody else has seen their memory,
-# so this candidate may hand over PyTorch's result in its place, which saves a copy.
-NEW_RESULTS: set[int] = set()
 
 
 def can_run_torch(threads: int) -> bool:
@@ -23,8 +21,7 @@ def can_run_torch(threads: int) -> bool:
     return threads <= 1 or not is_forked_child()
 
 
-@functools.lru_cache(maxsize=256)
-def why_degenerate(problem: ConvProblem) -> str:
+def _why_degenerate(problem: ConvProblem) -> str:
     """Empty, unless this is a kind of shape on which oneDNN crashes or gives wrong results."""
     for axis, size in enumerate(problem.in_spatial):
         stride, outputs = problem.stride[axis], problem.out_spatial[axis]
@@ -39,67 +36,143 @@ def why_degenerate(problem: ConvProblem) -> str:
     return ""
 
 
-def torch_conv(a: Any, b: Any, bias: Any, out: Any, task: ConvTask, stream: int) -> None:
-    adapter: Any = adapter_for(out)
-    if adapter.library != "torch":
-        raise Unsupported(f"it takes PyTorch's tensors, not arrays from {adapter.library}")
-    if not out.is_cuda and (reason := why_degenerate(task.problem)):
-        raise Unsupported(reason)
-    torch = sys.modules["torch"]
+def suits_onednn(key: ConvKey) -> bool:
+    """Whether our kernels would have to convert operands that oneDNN takes as they are."""
+    if ITEMSIZE[key.dtype] == 2:
+        return onednn_takes(key.dtype)
+    return not (key.a.stride and key.out.stride)
+
+
+def onednn_takes(dtype: str) -> bool:
+    """Else PyTorch runs its own loops, which sum a 16-bit type in 16 bits."""
+    mkldnn = sys.modules["torch"].backends.mkldnn
+    if dtype == "float64" or not (mkldnn.is_available() and mkldnn.enabled):
+        return False
+    return dtype == "float32" or bool(imported("rudatune.torch_internals").onednn_supports(dtype))
+
+
+class _Call(NamedTuple):
+    """What follows from a task, in PyTorch's terms."""
+
+    refusal: str  # on the CPU
+    options: tuple[Any, ...]  # the last arguments of `torch.convolution`
+    extra: list[int]  # padding for the input, since PyTorch pads both ends of an axis alike
+    strides: tuple[int, ...]  # of a new result
+    allocate: Any
+    precision: Any  # the CPU's flag, if it matters
+
+
+@functools.lru_cache(maxsize=256)
+def _call_for(task: ConvTask) -> _Call:
+    problem, tensors = task.problem, imported("rudatune.ops.tensors")
+    even = [min(pair) for pair in problem.padding]
+    extra = [end - min(pair) for pair in reversed(problem.padding) for end in pair]
+    return _Call(
+        refusal=_why_degenerate(problem),
+        options=(problem.stride, even, problem.dilation, False, [0] * len(even), problem.groups),
+        extra=extra if any(extra) else [],
+        strides=tuple(step // ITEMSIZE[task.dtype] for step in tensors.result_layout(task).strides),
+        allocate=tensors.result_allocator(task),
+        precision=task.dtype == "float32"
+        and getattr(sys.modules["torch"].backends.mkldnn, "conv", None),
+    )
+
+
+def torch_conv(a: Any, b: Any, epilogue: Any, out: Any, task: ConvTask, stream: int) -> Any:
+    """For a layer's task, this is the layer as PyTorch would run it, with little before it."""
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(a, torch.Tensor):
+        raise Unsupported(f"it takes PyTorch's tensors, not arrays from {adapter_for(a).library}")  # type: ignore[union-attr]
+    call = _call_for(task)
+    if call.refusal and a.is_cpu:
+        raise Unsupported(call.refusal)
+    if (
+        a.is_cpu
+        and not torch.is_grad_enabled()
+        and not (torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") != a.dtype)
+        and not (call.precision and call.precision.fp32_precision not in ("none", "ieee"))
+        and task.channels_first
+    ):
+        return _run(torch, call, a, b, epilogue, out, task, stream)
     with contextlib.ExitStack() as stack:
-        if out.is_cuda:
-            stack.enter_context(adapter.on_stream(out, stream))
+        if a.is_cuda:
+            stack.enter_context(adapter_for(a).on_stream(a, stream))  # type: ignore[union-attr]
         if torch.is_grad_enabled():
             stack.enter_context(torch.no_grad())
-        if torch.is_autocast_enabled(kind := "cuda" if out.is_cuda else "cpu"):
+        if torch.is_autocast_enabled(kind := "cuda" if a.is_cuda else "cpu"):
             stack.enter_context(torch.autocast(kind, enabled=False))
         if task.dtype == "float32" and not task.tf32:
-            backend = torch.backends.cudnn if out.is_cuda else torch.backends.mkldnn
+            backend = torch.backends.cudnn if a.is_cuda else torch.backends.mkldnn
             if not hasattr(backend, "conv"):
                 raise Unsupported("it needs PyTorch 2.9 or later, to keep float32 unrounded")
             if backend.conv.fp32_precision not in ("none", "ieee"):
                 stack.enter_context(overridden(backend, backend.conv, "ieee"))
-        operands = [a, b, bias, out]
-        if _would_sum_in_16_bits(torch, out, task):
-            operands = [None if each is None else each.float() for each in operands]
-        result = _convolve(torch, task, *operands).movedim(1, -1)
-        if id(out) in NEW_RESULTS and _has_layout_of(result, out):
-            out.set_(result.untyped_storage(), 0, out.shape, out.stride())
-        else:
-            out.copy_(result)
+        return _run(torch, call, a, b, epilogue, out, task, stream)
 
 
-def _would_sum_in_16_bits(torch: Any, out: Any, task: ConvTask) -> bool:
-    """PyTorch's own CPU loops do, which it uses where oneDNN lacks the dtype."""
-    if out.is_cuda or task.dtype in ("float32", "float64"):
-        return False
-    from rudatune.torch_internals import onednn_supports
+def _run(
+    torch: Any, call: _Call, a: Any, b: Any, epilogue: Any, out: Any, task: ConvTask, stream: int
+) -> Any:
+    (bias, residual), first = epilogue or (None, None), a
+    if task.packed:
+        b = b.plain()
+    if task.packed or not task.channels_first:
+        b = b.movedim(-1, 1)
+    like = None  # PyTorch's backward passes read the layout of their result from a tensor
+    if task.conv_pass != "forward":
+        like = call.allocate(a, stream) if out is None else out
+    if not task.channels_first:
+        first, like = a.movedim(-1, 1), None if like is None else like.movedim(-1, 1)
+        if ITEMSIZE[task.dtype] == 2 and (
+            rounds_twice(task) or (a.is_cpu and not onednn_takes(task.dtype))
+        ):
+            first, b, bias, like = (
+                None if each is None else each.float() for each in (first, b, bias, like)
+            )
+    result = _convolve(torch, call, task, first, b, bias, like)
+    if not task.channels_first:
+        result = result.movedim(1, -1)
+    if task.residual or task.activation:
+        finish_in_torch(result, None, out if task.in_place else residual, task)
+    if out is not None:
+        out.copy_(result)
+        return None
+    if result.dtype == a.dtype:
+        if result.stride() == call.strides:
+            # A view may not be written to in place, once it has become part of a graph.
+            return result if task.channels_first else result.detach()
+        if all(
+            n == 1 or x == y
+            for n, x, y in zip(result.shape, result.stride(), call.strides, strict=True)
+        ):
+            return result.as_strided(result.shape, call.strides).detach()
+    return call.allocate(a, stream).copy_(result)
 
-    is_on = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
-    return not (is_on and onednn_supports(task.dtype))
 
-
-def _convolve(torch: Any, task: ConvTask, a: Any, b: Any, bias: Any, out: Any) -> Any:
-    """In PyTorch's order of axes. Its backward passes read only the layout of `out`."""
-    problem = task.problem
-    even = [min(pair) for pair in problem.padding]
-    # PyTorch pads both ends of an axis alike, so the rest is added to the input.
-    extra = [end - min(pair) for pair in reversed(problem.padding) for end in pair]
-    options = problem.stride, even, problem.dilation, False, [0] * len(even), problem.groups
-    first, second = a.movedim(-1, 1), b.movedim(-1, 1)
-    x = out.movedim(-1, 1) if task.conv_pass == "dgrad" else first
-    if any(extra):
-        x = torch.nn.functional.pad(x, extra)
+def _convolve(torch: Any, call: _Call, task: ConvTask, a: Any, b: Any, bias: Any, like: Any) -> Any:
+    x = like if task.conv_pass == "dgrad" else a
+    if call.extra:
+        x = torch.nn.functional.pad(x, call.extra)
     if task.conv_pass == "forward":
-        return torch.convolution(x, second, bias, *options)
+        return torch.convolution(x, b, bias, *call.options)
     backward = torch.ops.aten.convolution_backward.default
     if task.conv_pass == "wgrad":
-        return backward(second, x, out.movedim(-1, 1), None, *options, [False, True, False])[1]
-    x_grad = backward(first, x, second, None, *options, [True, False, False])[0]
-    return torch.nn.functional.pad(x_grad, [-end for end in extra]) if any(extra) else x_grad
+        return backward(b, x, like, None, *call.options, [False, True, False])[1]
+    x_grad = backward(a, x, b, None, *call.options, [True, False, False])[0]
+    return torch.nn.functional.pad(x_grad, [-end for end in call.extra]) if call.extra else x_grad
 
 
-def _has_layout_of(result: Any, out: Any) -> bool:
-    axes = zip(out.shape, out.stride(), result.stride(), strict=True)
-    is_alike = result.dtype == out.dtype and not result.storage_offset()
-    return is_alike and all(size == 1 or a == b for size, a, b in axes)
+def rounds_twice(task: Task) -> bool:
+    """Whether a 16-bit product would be rounded again after its residual or activation."""
+    return bool(task.residual) or task.activation == "silu"
+
+
+def finish_in_torch(sums: Any, bias: Any, residual: Any, task: Task) -> None:
+    """The epilogue, in place."""
+    for addend in bias, residual:
+        if addend is not None:
+            sums.add_(addend)
+    if task.activation == "silu":
+        sys.modules["torch"].nn.functional.silu(sums, inplace=True)
+    elif task.activation:
+        sums.clamp_(*BOUNDS[task.activation])

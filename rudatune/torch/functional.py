@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import importlib.util
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,21 +15,18 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from rudatune import torch_internals
-from rudatune.ops.options import LARGEST_OPTION
-from rudatune.torch.operators import (
-    Geometry,
-    Sizes,
-    conv_dgrad,
-    conv_forward,
-    output_sizes,
-    run_pass,
-)
+from rudatune import NotTuned, torch_internals
+from rudatune.ops.dispatch import CheckedArguments
+from rudatune.ops.operands import Traits
+from rudatune.ops.tensors import PLAIN_TYPES, describe_plain
+from rudatune.torch.geometry import Outline, forward_geometry, transposed_geometry
+from rudatune.torch.operators import apply_pass, is_eager, needs_grad
+from rudatune.torch.passes import check_layer, execute
+from rudatune.torch_internals import has_dispatch_mode, is_in_forward_ad, is_in_functorch_transform
 
 PerAxis = int | Sequence[int]
 
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-_TYPES = (*_PLAIN_TYPES, *torch_internals.tracer_tensor_types())
+_TYPES = (Tensor, torch.nn.Parameter, *torch_internals.tracer_tensor_types())
 _DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 _HAS_CUDA_KERNELS = bool(torch.version.cuda and importlib.util.find_spec("numba_cuda"))
 _THEIRS = functional.conv1d, functional.conv2d, functional.conv3d
@@ -60,7 +58,7 @@ def conv1d(
         groups: How many independent groups the channels form.
 
     Returns:
-        `[N, C_out, L_out]`, contiguous.
+        `[N, C_out, L_out]`, with the strides that PyTorch gives.
 
     Raises:
         RuntimeError: PyTorch's own, for arguments that do not fit together.
@@ -123,7 +121,7 @@ def conv3d(
         groups: How many independent groups the channels form.
 
     Returns:
-        `[N, C_out, D_out, H_out, W_out]`, in `channels_last_3d` if `input` or `weight` is.
+        `[N, C_out, D_out, H_out, W_out]`, with the strides that PyTorch gives.
 
     Raises:
         RuntimeError: PyTorch's own, for arguments that do not fit together.
@@ -133,15 +131,15 @@ def conv3d(
 
 def convolve(axes: int, x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
     """`options` are the stride, padding, dilation and groups."""
+    if checked := _usual_call(axes, x, weight, bias, options):
+        try:
+            return execute(checked, x, weight, None if bias is None else (bias, None))
+        except NotTuned:  # `run_pass` looks further
+            pass
     if tensors := _operands(axes, x, weight, bias):
         a, b, addend = tensors
-        is_eager = _is_eager(a, b)
-        geometry = _described(is_eager, _forward_geometry, *tensors, options)
-        if geometry is not None:
-            if is_eager and not (torch.is_grad_enabled() and _needs_grad(a, b, addend)):
-                y = run_pass("forward", a, b, addend, (), geometry)  # saves the dispatcher's time
-            else:
-                y = conv_forward(a, b, addend, *geometry)
+        if geometry := _described(forward_geometry, *tensors, options):
+            y = apply_pass("forward", a, b, addend, geometry)
             return y if x.dim() == a.dim() else y.squeeze(0)
     return _THEIRS[axes - 1](x, weight, bias, *options)
 
@@ -152,12 +150,72 @@ def convolve_transposed(
     """`options` are the stride, padding, output padding, groups and dilation."""
     if tensors := _operands(axes, x, weight, bias):
         a, b, addend = tensors
-        if found := _described(_is_eager(a, b), _transposed_geometry, *tensors, options):
-            y = conv_dgrad(a, b, found[0], *found[1])
+        if found := _described(transposed_geometry, *tensors, options):
+            y = apply_pass("dgrad", a, b, *found)
             if addend is not None:
                 y = y.add_(addend.view(-1, *[1] * axes))
             return y if x.dim() == a.dim() else y.squeeze(0)
     return _THEIRS_TRANSPOSED[axes - 1](x, weight, bias, *options)
+
+
+def _usual_call(axes: int, x: Any, weight: Any, bias: Any, options: Any) -> CheckedArguments | None:
+    """For inference on the CPU with nothing to cast or copy, in as few steps as can be.
+
+    Where PyTorch's kernel wins, these steps are all that a converted layer loses.
+    """
+    if (
+        torch.compiler.is_compiling()
+        or type(x) not in PLAIN_TYPES
+        or type(weight) not in PLAIN_TYPES
+        or not (bias is None or type(bias) in PLAIN_TYPES)
+        or (torch.is_grad_enabled() and needs_grad(x, weight, bias))
+        or torch.is_autocast_enabled("cpu")
+        or _is_intercepted()
+    ):
+        return None
+    traits = describe_plain(x), describe_plain(weight), bias is not None and describe_plain(bias)
+    try:
+        return _check_usual_call(axes, traits, options)
+    except TypeError:  # an option is a list
+        return None
+
+
+@functools.lru_cache(maxsize=256)
+def _check_usual_call(axes: int, traits: tuple[Any, ...], options: Any) -> CheckedArguments | None:
+    """The bias's traits are `False` if there is none."""
+    if None in traits:
+        return None
+    x, weight, bias = (Traits(*each) if each else None for each in traits)
+    assert x and weight
+    dtypes = {each.dtype for each in (x, weight, bias) if each}
+    if len(dtypes) > 1 or x.dtype not in _DTYPES or len(weight.shape) != axes + 2:
+        return None
+    outline = Outline(*x[:2], *weight[:2], bias and bias.shape, x.dtype, is_cpu=True)
+    if not (geometry := forward_geometry(outline, *options)):
+        return None
+    for each in x, weight:
+        is_last = each.strides[1] == 1
+        if not (is_last if geometry.channels_last else each.layout.is_contiguous(x.dtype.itemsize)):
+            return None
+    return check_layer("forward", (*traits[:2], traits[2] or None, None), (), geometry, False)
+
+
+if hasattr(os, "register_at_fork"):  # a child may not be able to run the candidate `torch`
+    os.register_at_fork(after_in_child=_check_usual_call.cache_clear)
+
+
+def _is_intercepted() -> bool:
+    """Whether something that knows only PyTorch's operators would see ours.
+
+    TorchScript cannot record their symbolic sizes, they have no rule for `torch.func` or
+    forward-mode derivatives, and a dispatch mode such as the FLOP counter would overlook them.
+    """
+    return bool(
+        torch.jit.is_tracing()
+        or is_in_functorch_transform()
+        or is_in_forward_ad()
+        or (not torch.compiler.is_compiling() and has_dispatch_mode())
+    )
 
 
 def _operands(axes: int, x: Any, weight: Any, bias: Any) -> tuple[Any, Any, Any] | None:
@@ -170,10 +228,7 @@ def _operands(axes: int, x: Any, weight: Any, bias: Any) -> tuple[Any, Any, Any]
             return None
     if not (x.is_cpu or (x.is_cuda and _HAS_CUDA_KERNELS)) or weight.dim() != axes + 2:
         return None
-    if torch.jit.is_tracing():  # TorchScript cannot record the operators' symbolic sizes
-        return None
-    # The operators have no rule for vmap, torch.func or forward-mode derivatives.
-    if torch_internals.is_in_functorch_transform() or torch_internals.is_in_forward_ad():
+    if _is_intercepted():
         return None
     if torch.is_autocast_enabled(kind := "cpu" if x.is_cpu else "cuda"):
         dtype = torch.get_autocast_dtype(kind)
@@ -188,122 +243,18 @@ def _operands(axes: int, x: Any, weight: Any, bias: Any) -> tuple[Any, Any, Any]
     )
 
 
-def _is_eager(x: Tensor, weight: Tensor) -> bool:
-    """Whether nothing traces or intercepts this call."""
-    if torch.compiler.is_compiling() or type(x) not in _PLAIN_TYPES:
-        return False
-    return type(weight) in _PLAIN_TYPES and not torch_internals.has_dispatch_mode()
-
-
-def _needs_grad(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
-    return bool(
-        x.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
-    )
-
-
-def _described(
-    is_eager: bool, describe: Any, x: Tensor, weight: Tensor, bias: Tensor | None, options: Any
-) -> Any:
-    layouts = (
-        x.shape,
-        x.stride(),
-        weight.shape,
-        weight.stride(),
-        None if bias is None else bias.shape,
-    )
-    if is_eager:
+def _described(describe: Any, x: Tensor, weight: Tensor, bias: Tensor | None, options: Any) -> Any:
+    bias_shape = None if bias is None else bias.shape
+    outline = x.shape, x.stride(), weight.shape, weight.stride(), bias_shape, x.dtype, x.is_cpu
+    if is_eager(x, weight):
         try:
-            return _remembered(describe, layouts, options)
+            return _remembered(describe, outline, options, torch.get_num_threads())
         except TypeError:  # an option is a list
             pass
-    return describe(*layouts, *options)
+    return describe(Outline(*outline), *options)
 
 
 @functools.lru_cache(maxsize=256)
-def _remembered(describe: Any, layouts: tuple[Any, ...], options: tuple[Any, ...]) -> Any:
-    return describe(*layouts, *options)
-
-
-def _forward_geometry(
-    shape: Sizes,
-    strides: Sizes,
-    weight_shape: Sizes,
-    weight_strides: Sizes,
-    bias_shape: Sizes | None,
-    stride: Any,
-    padding: Any,
-    dilation: Any,
-    groups: Any,
-) -> Geometry | None:
-    """`None` if the arguments do not fit together, or a tensor is empty."""
-    axes, kernel = len(weight_shape) - 2, weight_shape[2:]
-    stride, dilation = _per_axis(stride, axes, 1), _per_axis(dilation, axes, 1)
-    if not (stride and dilation and _per_axis([groups], 1, 1) and len(shape) == axes + 2):
-        return None
-    if isinstance(padding, str) and padding == "same" and all(step == 1 for step in stride):
-        totals = [dilation[axis] * (kernel[axis] - 1) for axis in range(axes)]
-        ends = [end for total in totals for end in (total // 2, total - total // 2)]
-    else:
-        is_valid = isinstance(padding, str) and padding == "valid"
-        ends = [end for end in _per_axis(0 if is_valid else padding, axes, 0) for _ in range(2)]
-    if not ends or shape[1] != weight_shape[1] * groups or weight_shape[0] % groups != 0:
-        return None
-    if bias_shape is not None and (len(bias_shape) != 1 or bias_shape[0] != weight_shape[0]):
-        return None
-    is_last = _is_channels_last(shape, strides) or _is_channels_last(weight_shape, weight_strides)
-    geometry = Geometry(stride, tuple(ends), dilation, groups, is_last)
-    sizes = *shape, *weight_shape, *output_sizes(shape[2:], kernel, geometry)
-    return geometry if all(size >= 1 for size in sizes) else None
-
-
-def _transposed_geometry(
-    shape: Sizes,
-    strides: Sizes,
-    weight_shape: Sizes,
-    weight_strides: Sizes,
-    bias_shape: Sizes | None,
-    stride: Any,
-    padding: Any,
-    output_padding: Any,
-    groups: int,
-    dilation: Any,
-) -> tuple[tuple[int, ...], Geometry] | None:
-    """The result's shape, and the convolution that would take it back to `shape`."""
-    axes, channels = len(weight_shape) - 2, weight_shape[1] * groups
-    stride, dilation = _per_axis(stride, axes, 1), _per_axis(dilation, axes, 1)
-    padding, extra = _per_axis(padding, axes, 0), _per_axis(output_padding, axes, 0)
-    if not (stride and dilation and padding and extra and len(shape) == axes + 2):
-        return None
-    if shape[1] != weight_shape[0] or any(extra[i] >= stride[i] for i in range(axes)):
-        return None
-    if bias_shape is not None and (len(bias_shape) != 1 or bias_shape[0] != channels):
-        return None
-    spans = [dilation[i] * (weight_shape[i + 2] - 1) + 1 + extra[i] for i in range(axes)]
-    sizes = [(shape[i + 2] - 1) * stride[i] - 2 * padding[i] + spans[i] for i in range(axes)]
-    if not all(size >= 1 for size in (*shape, *weight_shape, *sizes)):
-        return None
-    is_last = _is_channels_last(shape, strides) or _is_channels_last(weight_shape, weight_strides)
-    ends = tuple([end for end in padding for _ in range(2)])
-    return (shape[0], channels, *sizes), Geometry(stride, ends, dilation, groups, is_last)
-
-
-def _per_axis(value: Any, axes: int, least: int) -> tuple[int, ...]:
-    """Empty if it is not a whole number from `least` up, or one for each axis."""
-    values = tuple(value) if isinstance(value, (tuple, list)) else (value,)
-    for each in values:
-        is_whole = isinstance(each, (int, torch.SymInt)) and not isinstance(each, bool)
-        if not (is_whole and least <= each <= LARGEST_OPTION):
-            return ()
-    return values * axes if len(values) == 1 else values if len(values) == axes else ()
-
-
-def _is_channels_last(shape: Sizes, strides: Sizes) -> bool:
-    """As PyTorch judges it, so that a `view` that works on its result works on ours."""
-    if len(shape) < 4 or strides[1] == 0:
-        return False
-    least = 0
-    for axis in (1, *range(len(shape) - 1, 1, -1), 0):
-        if strides[axis] < least or (axis == 0 and least == strides[1]):
-            return False
-        least = strides[axis] * shape[axis]
-    return True
+def _remembered(describe: Any, outline: tuple[Any, ...], options: Any, threads: int) -> Any:
+    """PyTorch's memory format can depend on the thread count."""
+    return describe(Outline(*outline), *options)

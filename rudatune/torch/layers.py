@@ -6,7 +6,8 @@ that looks at a layer's type go on working.
 
 from __future__ import annotations
 
-import functools
+import weakref
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
@@ -55,10 +56,43 @@ def convert(model: Model) -> Model:
     return model
 
 
+class _Method:
+    """A function bound to the layer that holds it: weakly, or the two would be a cycle."""
+
+    def __init__(self, function: Callable[..., Any], layer: Any, *bound: Any) -> None:
+        self.function, self.layer, self.bound = function, weakref.ref(layer), bound
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        layer = self.layer()
+        if layer is None:
+            raise ReferenceError("this method's converted layer is gone: keep a reference to it")
+        return self.function(layer, *self.bound, *args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Method, (self.function, self.layer(), *self.bound)
+
+
 def _install(layer: Any, method: str) -> None:
     replacement = _forward_transposed if method == "forward" else _conv_forward
-    vars(layer)[method] = functools.partial(replacement, layer)
-    vars(layer)[REPLICATE_METHOD] = functools.partial(_replicate, layer, method)
+    vars(layer)[method] = _Method(replacement, layer)
+    vars(layer)[REPLICATE_METHOD] = _Method(_replicate, layer, method)
+    vars(layer)["__reduce_ex__"] = _Method(_reduce, layer, method)
+
+
+def _reduce(layer: Any, method: str, protocol: int) -> tuple[Any, ...]:
+    """For `copy` and `pickle`. A shallow copy would else keep methods bound to the original."""
+    kind: Any = type(layer)
+    reduced: tuple[Any, ...] = kind.__reduce_ex__(layer, max(protocol, 2))
+    if reduced[1] != (kind,) or len(reduced) < 3 or type(reduced[2]) is not dict:
+        return reduced  # a subclass has its own way
+    state = {name: value for name, value in reduced[2].items() if type(value) is not _Method}
+    return _new_converted, (kind, method), state, *reduced[3:]
+
+
+def _new_converted(kind: Any, method: str) -> Any:
+    layer = kind.__new__(kind)
+    _install(layer, method)
+    return layer
 
 
 def _replicate(layer: Any, method: str) -> Any:

@@ -9,68 +9,54 @@ the whole compiler.
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from rudatune.kernels.tasks import ConvPass
-from rudatune.ops import ConvOptions
-from rudatune.ops.convolution import check_conv
-
-Sizes = Sequence[int]
-
-# By the number of axes: to channels last, and back. `permute` costs less than `movedim`.
-_PERMUTATIONS = {n: ((0, *range(2, n), 1), (0, n - 1, *range(1, n - 1))) for n in (3, 4, 5)}
+from rudatune.ops.tensors import PLAIN_TYPES
+from rudatune.torch.passes import Geometry, Sizes, in_format, output_sizes, run_pass
+from rudatune.torch_internals import has_dispatch_mode
 
 
-class Geometry(NamedTuple):
-    """The arguments that all three operators end with."""
-
-    stride: Sizes
-    padding: Sizes  # before and after, for each axis in turn
-    dilation: Sizes
-    groups: int
-    channels_last: bool  # the result's memory format
+def is_eager(a: Tensor, b: Tensor) -> bool:
+    """Whether nothing traces or intercepts a call on these tensors."""
+    if torch.compiler.is_compiling() or type(a) not in PLAIN_TYPES:
+        return False
+    return type(b) in PLAIN_TYPES and not has_dispatch_mode()
 
 
-def output_sizes(sizes: Sizes, kernel: Sizes, geometry: Geometry) -> list[int]:
-    stride, padding, dilation = geometry[:3]
-    return [
-        (size + padding[2 * i] + padding[2 * i + 1] - dilation[i] * (kernel[i] - 1) - 1)
-        // stride[i]
-        + 1
-        for i, size in enumerate(sizes)
-    ]
+def apply_pass(conv_pass: ConvPass, a: Tensor, b: Tensor, third: Any, geometry: Geometry) -> Tensor:
+    """`third` is the bias, or the shape of a backward pass's result.
+
+    An eager call goes round the dispatcher, which would take longer than many a small layer.
+    """
+    if not is_eager(a, b):
+        return OPERATORS[conv_pass](a, b, third, *geometry)
+    bias, shape = (third, ()) if conv_pass == "forward" else (None, third)
+    if torch.is_grad_enabled() and needs_grad(a, b, bias):
+        return _EagerPass.apply(a, b, third, conv_pass, geometry)
+    return run_pass(conv_pass, a, b, bias, shape, geometry)
 
 
-def run_pass(
-    conv_pass: ConvPass, a: Tensor, b: Tensor, bias: Tensor | None, shape: Sizes, geometry: Geometry
-) -> Tensor:
-    """What the operators do with real tensors. `geometry` holds tuples."""
-    to_last, to_first = _PERMUTATIONS[a.dim()]
-    if geometry.channels_last:
-        a, b = a.permute(to_last), b.permute(to_last)
-        a, b = (
-            a if a.stride(-1) == 1 else a.contiguous(),
-            b if b.stride(-1) == 1 else b.contiguous(),
-        )
-    else:
-        a, b = a.contiguous().permute(to_last), b.contiguous().permute(to_last)
-    shape = (shape[0], *shape[2:], shape[1]) if shape else ()
-    tf32 = a.is_cuda and torch.backends.cudnn.conv.fp32_precision == "tf32"
-    checked, operands = check_conv(
-        conv_pass, a, b, shape, _options(geometry), bias, None, tf32, not geometry.channels_last
-    )
-    # Detached, since autograd restricts what may be done in place to a view.
-    return checked.run(operands, None, None, None).permute(to_first).detach()
+def needs_grad(a: Tensor, b: Tensor, bias: Tensor | None) -> bool:
+    return a.requires_grad or b.requires_grad or (bias is not None and bias.requires_grad)
 
 
-@functools.lru_cache(maxsize=256)
-def _options(geometry: Geometry) -> ConvOptions:
-    padding = list(zip(geometry.padding[::2], geometry.padding[1::2], strict=True))
-    return ConvOptions(geometry.stride, padding, geometry.dilation, geometry.groups)
+class _EagerPass(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(
+        ctx: Any, a: Tensor, b: Tensor, third: Any, conv_pass: ConvPass, geometry: Geometry
+    ) -> Tensor:
+        ctx.save_for_backward(a, b)
+        ctx.conv_pass, ctx.geometry = conv_pass, geometry
+        bias, shape = (third, ()) if conv_pass == "forward" else (None, third)
+        return run_pass(conv_pass, a, b, bias, shape, geometry)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return *_gradients(ctx.conv_pass, ctx, grad), None, None
 
 
 def _geometry(stride: Sizes, padding: Sizes, dilation: Sizes, *rest: Any) -> Geometry:
@@ -78,7 +64,7 @@ def _geometry(stride: Sizes, padding: Sizes, dilation: Sizes, *rest: Any) -> Geo
 
 
 def _run(conv_pass: ConvPass, a: Tensor, b: Tensor, third: Any, *geometry: Any) -> Tensor:
-    bias, shape = (third, ()) if conv_pass == "forward" else (None, third)
+    bias, shape = (third, ()) if conv_pass == "forward" else (None, tuple(third))
     return run_pass(conv_pass, a, b, bias, shape, _geometry(*geometry))
 
 
@@ -93,11 +79,16 @@ def _fake(conv_pass: ConvPass, a: Tensor, b: Tensor, third: Any, *rest: Any) -> 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(*inputs[:2])
-    ctx.geometry = inputs[3:]
+    ctx.geometry = _geometry(*inputs[3:])
 
 
 def _backward(conv_pass: ConvPass, ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    return *_gradients(conv_pass, ctx, grad), *[None] * len(ctx.geometry)
+
+
+def _gradients(conv_pass: ConvPass, ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     (a, b), geometry, needed = ctx.saved_tensors, ctx.geometry, ctx.needs_input_grad
+    grad = in_format(grad, geometry.channels_last)  # once, for both passes
     # The three tensors of a convolution. This pass made one, and `grad` stands in for it.
     roles = {"forward": ("x", "weight", "y"), "dgrad": ("y", "weight", "x")}.get(
         conv_pass, ("x", "y", "weight")
@@ -106,15 +97,15 @@ def _backward(conv_pass: ConvPass, ctx: Any, grad: Tensor) -> tuple[Tensor | Non
 
     def gradient(role: str) -> Tensor:
         if role == "x":
-            return conv_dgrad(y, weight, x.shape, *geometry)
+            return apply_pass("dgrad", y, weight, x.shape, geometry)
         if role == "weight":
-            return conv_wgrad(x, y, weight.shape, *geometry)
-        return conv_forward(x, weight, None, *geometry)
+            return apply_pass("wgrad", x, y, weight.shape, geometry)
+        return apply_pass("forward", x, weight, None, geometry)
 
     a_grad, b_grad = (gradient(roles[at]) if needed[at] else None for at in (0, 1))
     has_bias = conv_pass == "forward" and needed[2]
     bias_grad = grad.sum([0, *range(2, grad.dim())]) if has_bias else None
-    return a_grad, b_grad, bias_grad, *[None] * len(geometry)
+    return a_grad, b_grad, bias_grad
 
 
 def _define(conv_pass: ConvPass, operands: str) -> Any:
@@ -132,6 +123,8 @@ def _define(conv_pass: ConvPass, operands: str) -> Any:
 
 
 _library = torch.library.Library("rudatune", "FRAGMENT")
-conv_forward = _define("forward", "Tensor x, Tensor weight, Tensor? bias")
-conv_dgrad = _define("dgrad", "Tensor out_grad, Tensor weight, SymInt[] input_shape")
-conv_wgrad = _define("wgrad", "Tensor x, Tensor out_grad, SymInt[] weight_shape")
+OPERATORS = {
+    "forward": _define("forward", "Tensor x, Tensor weight, Tensor? bias"),
+    "dgrad": _define("dgrad", "Tensor out_grad, Tensor weight, SymInt[] input_shape"),
+    "wgrad": _define("wgrad", "Tensor x, Tensor out_grad, SymInt[] weight_shape"),
+}

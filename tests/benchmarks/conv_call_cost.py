@@ -14,17 +14,19 @@ from rudatune.ops.convolution import conv_call
 from rudatune.ops.cpu.candidates import kernel_for
 from rudatune.ops.dispatch import TUNER
 from rudatune.tunable import function_of
+from tests.answers import random
 
 CALLS = 2000
 
 
 def main():
-    grad, weights = np.ones((1, 4, 4, 16), np.float32), np.ones((16, 3, 3, 16), np.float32)
+    grad, weights = random((1, 4, 4, 16), "float32"), random((16, 3, 3, 16), "float32")
     options, out = ConvOptions(padding=1), np.empty_like(grad)
     call = conv_call("dgrad", grad, weights, grad.shape, options, out=out)
     winner = TUNER.tune(*call).winner
-    kernel = kernel_for(function_of(call.tunables._spec.find(winner)).args[0], call.inputs[-2])
-    addresses = grad.ctypes.data, weights.ctypes.data, 0, out.ctypes.data
+    planner = function_of(call.tunables._spec.find(winner)).args[0]
+    kernel = kernel_for(planner, call.inputs[-2]).kernel
+    addresses = grad.ctypes.data, weights.ctypes.data, (0, 0), out.ctypes.data
     sides = {
         "kernel alone": lambda: kernel(*addresses),
         "conv_dgrad": lambda: conv_dgrad(grad, weights, grad.shape, options),

@@ -83,6 +83,24 @@ def test_recorded_calls_are_tuned_with_their_own_layouts(cli):
     assert "drop --dtype" in cli("tune", "misses.jsonl", "--dtype", "float16").refusal
 
 
+def test_recorded_fused_calls_and_layers_are_tuned_under_their_own_keys(cli):
+    torch = pytest.importorskip("torch")
+    from rudatune.torch import conv1d
+
+    x, a = np.ones((2, 9, 4), np.float32), np.ones((4, 4), np.float32)
+
+    def call_all():
+        fused = ops.conv_forward(x, ops.pack(a[:, None]), residual=x, activation="relu")
+        layer = conv1d(torch.ones(2, 4, 9), torch.ones(4, 4, 1), torch.ones(4))
+        return fused.max(), ops.matmul(x, a, bias=a[0]).max(), layer.max()
+
+    with rudatune.configure(mode="frozen", record="misses.jsonl", threads=1):
+        call_all()
+    assert cli("tune", "misses.jsonl", "--json", *QUICK).json["tunings"] == 3
+    with rudatune.configure(mode="strict", threads=1):
+        assert call_all() == (5, 5, 5)
+
+
 def test_a_recorded_operation_is_checked_like_any_call(cli):
     miss = json.loads((FIXTURES / "misses_v1.jsonl").read_text().splitlines()[0])
     miss["inputs"][3]["shape"][1] -= 1

@@ -1,19 +1,24 @@
 """Converted layers and the tuned functions, against PyTorch's own."""
 
 import copy
+import gc
 import io
+import itertools
 import runpy
+import weakref
 from pathlib import Path
 
 import pytest
 
 import rudatune
 from rudatune import ops
+from rudatune.ops.convolution import conv_call
+from rudatune.testing import each_candidate
 
 torch = pytest.importorskip("torch")
 nn, F = torch.nn, torch.nn.functional
 
-from rudatune.torch import conv1d, conv2d, conv3d, convert, operators  # noqa: E402
+from rudatune.torch import conv1d, conv2d, conv3d, convert  # noqa: E402
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 LAYERS = {
@@ -38,8 +43,13 @@ LAYERS = {
 @pytest.fixture(autouse=True)
 def passes(warm_kernels, monkeypatch):
     """The passes that reach the operations. They run untuned, which is quicker."""
-    seen, check = [], operators.check_conv
-    monkeypatch.setattr(operators, "check_conv", lambda *a: (seen.append(a[0]), check(*a))[1])
+    seen, execute = [], ops.TUNER.execute
+
+    def noting(device, tunables, inputs, **options):
+        seen.append(inputs[-2].conv_pass)
+        return execute(device, tunables, inputs, **options)
+
+    monkeypatch.setattr(ops.TUNER, "execute", noting)
     torch.manual_seed(0)
     with rudatune.configure(mode="off"):
         yield seen
@@ -60,6 +70,10 @@ def assert_same(got, want, tolerance=1e-4):
     torch.testing.assert_close(got, want, rtol=tolerance, atol=tolerance)
 
 
+def steps(tensor):
+    return [step * (size > 1) for size, step in zip(tensor.shape, tensor.stride(), strict=True)]
+
+
 def small_model():
     layers = nn.Conv2d(3, 8, 3, padding="same"), nn.ReLU(), nn.ConvTranspose2d(8, 4, 2, 2)
     return last(nn.Sequential(*layers))
@@ -78,7 +92,7 @@ def test_a_converted_layer_gives_the_same_values_gradients_and_format(name, chan
     got, want = output_and_gradients(ours, x), output_and_gradients(theirs, x)
     assert sorted(passes) == ["dgrad", "forward", "wgrad"]
     assert_same(got, want)
-    assert got[0].is_contiguous() == want[0].is_contiguous() or (channels_last and axes == 3)
+    assert list(map(steps, got)) == list(map(steps, want))
     with torch.inference_mode():
         assert_same(ours(x), theirs(x))
     assert len(passes) == 4
@@ -102,6 +116,122 @@ def test_a_converted_model_keeps_its_state_hooks_and_types_and_can_be_copied(pas
         assert_same(each(x), want)
         assert passes == ["forward", "dgrad"]
     assert model[2](torch.ones(8, 2, 2), output_size=(5, 4)).shape == (4, 5, 4)
+
+
+def with_channels_last(shape, is_last, dtype=torch.float32):
+    last = torch.randn(shape[0], *shape[2:], shape[1], dtype=dtype).movedim(-1, 1)
+    return last if is_last else last.contiguous()
+
+
+@pytest.mark.parametrize("kind", ["Conv1d", "Conv3d", "ConvTranspose1d", "ConvTranspose3d"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+def test_results_and_gradients_have_the_strides_that_pytorch_gives(kind, dtype, monkeypatch):
+    # Any candidate's result has its task's strides, and this one has nothing to compile.
+    monkeypatch.setattr(
+        ops.TUNER, "execute", lambda _, s, inputs, **__: s._spec.reference.fn(*inputs)
+    )
+    axes = int(kind[-2])
+    sizes = [(1, 4, 5, 5, 5), (2, 4, 5, 5, 5), (1, 4, 72, 72, 5)][: axes if axes == 3 else 2]
+    flags = [False, True]
+    for shape, kernel, groups, x_last, weight_last in itertools.product(
+        sizes, [1, 2, 4], [1, 2], flags, flags
+    ):
+        if shape[2] > 5 and (kernel, groups, x_last) != (1, 1, True):
+            continue
+        theirs = getattr(nn, kind)(4, 4, kernel, groups=groups, dtype=dtype)
+        theirs.weight.data = with_channels_last(theirs.weight.shape, weight_last, dtype)
+        x = with_channels_last(shape[: axes + 2], x_last, dtype)
+        got, want = (output_and_gradients(m, x) for m in (convert(copy.deepcopy(theirs)), theirs))
+        assert list(map(steps, got)) == list(map(steps, want)), (theirs, x.shape, x.stride())
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("kernel", [1, 3])
+def test_every_candidate_runs_a_layer_and_its_backward_passes(kernel, channels_last):
+    theirs = nn.Conv2d(16, 32, kernel, padding=kernel // 2)
+    x = with_channels_last((2, 16, 6, 7), channels_last)
+    ours, want = convert(copy.deepcopy(theirs)), output_and_gradients(theirs, x)
+    x.requires_grad_()
+    calls = [lambda: ours(x).relu_()]
+    # Only one of the input and the weight needs a gradient, so that each graph has one pass.
+    for tensors in (x, ours.weight.detach()), (x.detach(), ours.weight):
+        loss = conv2d(*tensors, ours.bias, padding=kernel // 2).relu().square().sum()
+        wanted = [each for each in tensors if each.requires_grad]
+        calls.append(lambda y=loss, t=wanted: torch.autograd.grad(y, t, retain_graph=True)[0])
+    for call, expected in zip(calls, want, strict=False):
+        results = dict(each_candidate(call))
+        assert {"fallback", "torch"} < results.keys()
+        for name, got in results.items():
+            assert_same(got, expected, 1e-3)
+            assert got.stride() == results["fallback"].stride(), name
+
+
+def test_the_rival_is_pytorchs_own_call_on_the_callers_tensors(monkeypatch):
+    layer, x, seen = convert(nn.Conv2d(4, 6, 3)), torch.randn(2, 4, 5, 5), []
+    convolution = torch.convolution
+
+    def noting(*arguments):
+        seen.extend([*arguments[:3], result := convolution(*arguments)])
+        return result
+
+    monkeypatch.setattr(torch, "convolution", noting)
+    with torch.no_grad():
+        y = layer(x)  # untuned, in the default format
+    assert list(map(id, seen)) == list(map(id, [x, layer.weight, layer.bias, y]))
+
+
+def test_a_result_stored_for_the_other_format_answers_in_strict():
+    theirs, x = nn.Conv3d(4, 4, 2, bias=False), with_channels_last((1, 4, 3, 3, 3), True)
+    weights = theirs.weight.detach().movedim(1, -1).contiguous()
+    with rudatune.configure(mode="strict"), torch.no_grad():
+        ours = convert(copy.deepcopy(theirs))
+        with pytest.raises(rudatune.NotTuned):
+            ours(x)
+        ops.TUNER.pin(*conv_call("forward", x.movedim(1, -1), weights), "fallback")
+        assert_same(ours(x), theirs(x))
+        assert ours(x).is_contiguous()
+
+
+@pytest.mark.parametrize("kind", [nn.Conv2d, nn.ConvTranspose2d])
+def test_a_shallow_copy_follows_its_own_settings_and_shares_the_weights(kind, passes):
+    layer, x = kind(4, 4, 3), torch.randn(1, 4, 8, 8)
+    twins = [copy.copy(layer), copy.copy(convert(layer))]
+    for twin in twins:
+        twin.dilation = (2, 2)
+    assert twins[1].weight is layer.weight
+    del layer
+    assert_same(twins[1](x), twins[0](x))
+    assert len(passes) == 1
+
+
+def test_a_parametrized_layers_deep_copy_uses_its_own_settings():
+    layer, x = convert(nn.Conv2d(4, 4, 3)), torch.randn(1, 4, 8, 8)
+    twin = copy.deepcopy(nn.utils.parametrize.register_parametrization(layer, "weight", nn.Tanh()))
+    twin.stride = (2, 2)
+    assert_same(twin(x), layer(x)[..., ::2, ::2])
+
+
+def test_a_dropped_model_is_freed_with_no_garbage_collection():
+    model = convert(small_model())
+    model(torch.randn(1, 3, 5, 5)).sum().backward()
+    weights = [weakref.ref(each) for each in model.parameters()]
+    gc.disable()
+    try:
+        del model
+        assert not any(each() is not None for each in weights)
+    finally:
+        gc.enable()
+
+
+def test_the_flop_counter_counts_as_before():
+    from torch.utils.flop_counter import FlopCounterMode
+
+    def flops(model):
+        with FlopCounterMode(display=False) as counter:
+            model(torch.randn(2, 3, 5, 5)).sum().backward()
+        return counter.get_total_flops()
+
+    assert flops(convert(small_model())) == flops(small_model()) > 0
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -13,7 +13,8 @@ import numpy as np
 import threadpoolctl
 
 from rudatune.fork_guard import NO_FORK
-from rudatune.kernels.cpu.host import Host, Kernel
+from rudatune.kernels.cpu.epilogue import with_epilogue_after
+from rudatune.kernels.cpu.host import Epilogue, Host, Kernel
 from rudatune.kernels.cpu.views import view_of
 from rudatune.kernels.tasks import MatmulTask
 
@@ -29,12 +30,12 @@ def plan_blas(task: MatmulTask, host: Host) -> Kernel:
     """For float32 and float64."""
     multiply, dtype = blas_matmul(host.threads), task.dtype
 
-    def run(a: int, b: int, bias: int, out: int) -> None:
+    def run(a: int, b: int, epilogue: Epilogue, out: int) -> None:
         multiply(
             view_of(a, task.a, dtype), view_of(b, task.b, dtype), view_of(out, task.out, dtype)
         )
 
-    return run
+    return with_epilogue_after(run, task)
 
 
 def blas_matmul(threads: int) -> Callable[[Any, Any, Any], object]:

@@ -12,7 +12,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from rudatune.kernels.cpu.blas import blas_threads
-from rudatune.kernels.cpu.host import Host, Kernel
+from rudatune.kernels.cpu.epilogue import addends_of, finish
+from rudatune.kernels.cpu.host import Epilogue, Host, Kernel
 from rudatune.kernels.cpu.views import Array, boxes, store_rounded, view_of, widened
 from rudatune.kernels.tasks import ConvProblem, ConvTask, MatmulTask
 
@@ -31,29 +32,30 @@ def plan_conv_fallback(task: ConvTask, host: Host) -> Kernel:
     def by_filter(view: Array) -> Array:
         return view.reshape(problem.groups, -1, *view.shape[1:])
 
-    def run(a: int, b: int, bias: int, out: int) -> None:
+    def run(a: int, b: int, epilogue: Epilogue, out: int) -> None:
         places = (a, task.a), (b, task.b), (out, task.out)
         first, second, result = (view_of(*place, task.dtype) for place in places)
         with blas_threads(host.threads), np.errstate(all="ignore"):
             if task.conv_pass == "wgrad":
                 _wgrad(problem, by_group(first), by_group(second), by_filter(result))
-            elif task.conv_pass == "dgrad":
-                weights = by_filter(second).swapaxes(1, -1)
-                _convolve(problem, by_group(first), weights, None, by_group(result), False)
             else:
-                addend = task.bias and by_group(view_of(bias, task.bias, task.dtype))
-                _convolve(
-                    problem, by_group(first), by_filter(second), addend, by_group(result), True
+                weights, addends = (
+                    by_filter(second),
+                    list(map(by_group, addends_of(task, epilogue))),
                 )
+                if task.conv_pass == "dgrad":
+                    weights = weights.swapaxes(1, -1)
+                _convolve(task, by_group(first), weights, addends, by_group(result))
 
     return run
 
 
 def plan_matmul_fallback(task: MatmulTask, host: Host) -> Kernel:
-    def run(a: int, b: int, bias: int, out: int) -> None:
+    def run(a: int, b: int, epilogue: Epilogue, out: int) -> None:
         places = (a, task.a), (b, task.b), (out, task.out)
         left, right, result = (view_of(*place, task.dtype) for place in places)
-        rows, columns, depth = (min(size, SIDE) for size in (task.m, task.n, task.k))
+        addends = addends_of(task, epilogue)
+        rows, columns, depth = (min(size, SIDE) or 1 for size in (task.m, task.n, task.k))
         matrices = BOX_ELEMENTS // max(rows * columns, rows * depth, depth * columns)
         cuts = boxes(task.batch, matrices), _cut(task.m, rows), _cut(task.n, columns)
         with blas_threads(host.threads), np.errstate(all="ignore"):
@@ -61,26 +63,21 @@ def plan_matmul_fallback(task: MatmulTask, host: Host) -> Kernel:
                 total = np.zeros(result[*batch, i, j].shape)
                 for k in _cut(task.k, depth):
                     total += _wide(left[*batch, i, k]) @ _wide(right[*batch, k, j])
+                finish(total, addends, (*batch, i, j), task)
                 store_rounded(result[*batch, i, j], total)
 
     return run
 
 
 def _convolve(
-    problem: ConvProblem,
-    source: Array,
-    weights: Array,
-    bias: Array | None,
-    out: Array,
-    is_forward: bool,
+    task: ConvTask, source: Array, weights: Array, addends: list[Array], out: Array
 ) -> None:
     """Activations are `[N, *spatial, group, channel]`; weights `[group, written, *tap, summed]`."""
+    problem, is_forward = task.problem, task.conv_pass == "forward"
     groups, written, summed = _channel_cuts(problem.groups, out.shape[-1], source.shape[-1])
     pixels = BOX_ELEMENTS // (groups[0].stop * max(written[0].stop, summed[0].stop))
     for group, channel, box in itertools.product(groups, written, boxes(out.shape[:-2], pixels)):
         total = np.zeros(out[*box, group, channel].shape)
-        if bias is not None:
-            total += _wide(bias[group, channel])
         for (tap, inside, there), k in itertools.product(
             _taps(problem, box[1:], is_forward), summed
         ):
@@ -91,6 +88,7 @@ def _convolve(
             else:
                 product = _rows_by_group(values) @ factors.swapaxes(1, 2)
                 total[:, *inside] += product.swapaxes(0, 1).reshape(*values.shape[:-1], -1)
+        finish(total, addends, (*box, group, channel), task)
         store_rounded(out[*box, group, channel], total)
 
 

@@ -14,8 +14,10 @@ from rudatune.kernels.cpu.parallel.openmp import OpenMP
 CACHE_LINE = 64
 _ASSUMED_L2_BYTES = 512 << 10
 
-# A planned kernel takes the addresses of a, b, the bias (0 for none) and the result.
-Kernel = Callable[[int, int, int, int], None]
+Epilogue = tuple[int, int]  # the addresses of the bias and the residual, or 0 for none
+NO_EPILOGUE: Epilogue = (0, 0)
+
+Kernel = Callable[[int, int, Epilogue, int], None]  # takes the addresses of a, b and the result
 Planner = Callable[[Any, "Host"], Kernel]  # takes a task, and may raise `Unsupported`
 
 

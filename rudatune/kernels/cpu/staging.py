@@ -1,6 +1,7 @@
 """Copying operands that a kernel cannot read in place, a part of the batch at a time.
 
-The kernels take float32 and float64 with contiguous channels, and contiguous weights.
+The kernels take float32 and float64 with contiguous channels, and contiguous weights. A residual
+must have the strides of the result.
 """
 
 from __future__ import annotations
@@ -14,7 +15,8 @@ import attrs
 import numpy as np
 
 from rudatune.errors import Unsupported
-from rudatune.kernels.cpu.host import Host, Kernel, Planner, even_block
+from rudatune.kernels.cpu.host import NO_EPILOGUE, Epilogue, Host, Kernel, Planner, even_block
+from rudatune.kernels.cpu.panels import panels_of
 from rudatune.kernels.cpu.views import Array, float_type, store_rounded, view_of, widened
 from rudatune.kernels.tasks import ITEMSIZE, ConvTask, DType, Layout, dense
 
@@ -37,6 +39,11 @@ def is_readable(layout: Layout, dtype: DType, axis: int = -1) -> bool:
     )
 
 
+def lies_like(residual: Layout | None, out: Layout, dtype: DType) -> bool:
+    """Whether a kernel finds the residual, if any, at one offset from each element of `out`."""
+    return residual is None or (residual.steps == out.steps and is_readable(residual, dtype))
+
+
 def check_workspace(needed: int, layouts: Sequence[Layout], dtype: DType) -> None:
     # A broadcast axis takes no memory, so it does not raise the limit.
     elements = (math.prod(itertools.compress(each.shape, each.strides)) for each in layouts)
@@ -50,13 +57,17 @@ def plan_staged_conv(plan: Planner, task: ConvTask, host: Host) -> Kernel:
     layouts, weights_at = (task.a, task.b, task.out), 2 if task.conv_pass == "wgrad" else 1
     copies = [not is_readable(layout, task.dtype) for layout in layouts]
     copies[weights_at] |= not layouts[weights_at].is_contiguous(ITEMSIZE[task.dtype])
-    if not any(copies) and (task.bias is None or is_readable(task.bias, task.dtype)):
+    has_plain_bias = task.bias is None or is_readable(task.bias, task.dtype)
+    if not any(copies) and has_plain_bias and lies_like(task.residual, task.out, task.dtype):
         return plan(task, host)
     return _StagedConv(plan, task, host, copies, weights_at)
 
 
 class _StagedConv:
-    """A kernel that converts the operands marked in `copies`, a few images at a time."""
+    """A kernel that converts the operands marked in `copies`, a few images at a time.
+
+    A residual is first copied to where the sums will go, and then added in place.
+    """
 
     def __init__(
         self, plan: Planner, task: ConvTask, host: Host, copies: list[bool], weights_at: int
@@ -88,13 +99,16 @@ class _StagedConv:
                 a=staged[0],
                 b=staged[1],
                 bias=task.bias and dense(task.bias.shape, itemsize),
+                residual=task.residual and staged[2],
+                in_place=bool(task.residual),
                 out=staged[2],
             )
             return plan(part, host)
 
         self._kernels = {each: planned(each) for each in {self._images, batch % self._images} - {0}}
+        self.panels = panels_of(self._kernels[self._images])
 
-    def __call__(self, a: int, b: int, bias: int, out: int) -> None:
+    def __call__(self, a: int, b: int, epilogue: Epilogue, out: int) -> None:
         task = self._task
         first, second, result = map(
             functools.partial(view_of, dtype=task.dtype), (a, b, out), self._layouts
@@ -103,23 +117,44 @@ class _StagedConv:
         if self._weights_at == 2:
             self._sum_chunks(first, second, result, chunks)
             return
-        weights = self._staged(1, second)
-        addend = task.bias and widened(view_of(bias, task.bias, task.dtype), self._float)
-        for chunk in chunks:
-            target = (
-                np.empty(result[chunk].shape, self._float) if self._copies[2] else result[chunk]
+        weights = second if self.panels else self._staged(1, second)  # panels need only an address
+        bias = task.bias and widened(view_of(epilogue[0], task.bias, task.dtype), self._float)
+        residual = task.residual and view_of(epilogue[1], task.residual, task.dtype)
+        # A kernel may refuse a later part's values, and the next candidate needs the residual.
+        original = result.copy() if task.in_place and len(chunks) > 1 else None
+        try:
+            for chunk in chunks:
+                target = self._target(result[chunk], None if residual is None else residual[chunk])
+                addresses = (
+                    0 if bias is None else bias.ctypes.data,
+                    0 if residual is None else target.ctypes.data,
+                )
+                self._run(self._staged(0, first[chunk]), weights, addresses, target)
+                if self._copies[2]:
+                    store_rounded(result[chunk], target)
+                del target
+        except Unsupported:
+            if original is not None:
+                result[...] = original
+            raise
+
+    def _target(self, result: Array, residual: Array | None) -> Array:
+        if self._copies[2]:
+            return (
+                np.empty(result.shape, self._float)
+                if residual is None
+                else widened(residual, self._float)
             )
-            self._run(self._staged(0, first[chunk]), weights, addend, target)
-            if self._copies[2]:
-                store_rounded(result[chunk], target)
-            del target
+        if residual is not None and not self._task.in_place:
+            result[...] = residual
+        return result
 
     def _sum_chunks(self, x: Array, grad: Array, result: Array, chunks: list[slice]) -> None:
         total = np.empty(result.shape, self._float) if self._copies[2] else result
         part = np.empty_like(total) if len(chunks) > 1 else total
         for chunk in chunks:
             target = part if chunk.start else total
-            self._run(self._staged(0, x[chunk]), self._staged(1, grad[chunk]), None, target)
+            self._run(self._staged(0, x[chunk]), self._staged(1, grad[chunk]), NO_EPILOGUE, target)
             if chunk.start:
                 with np.errstate(all="ignore"):
                     total += part
@@ -129,6 +164,5 @@ class _StagedConv:
     def _staged(self, position: int, view: Array) -> Array:
         return widened(view, self._float) if self._copies[position] else view
 
-    def _run(self, a: Array, b: Array, bias: Array | None, out: Array) -> None:
-        bias_at = 0 if bias is None else bias.ctypes.data
-        self._kernels[len(a)](a.ctypes.data, b.ctypes.data, bias_at, out.ctypes.data)
+    def _run(self, a: Array, b: Array, epilogue: Epilogue, out: Array) -> None:
+        self._kernels[len(a)](a.ctypes.data, b.ctypes.data, epilogue, out.ctypes.data)

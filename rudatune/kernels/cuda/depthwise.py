@@ -15,11 +15,17 @@ import attrs
 from rudatune.errors import Unsupported
 from rudatune.kernels.cuda import instructions as isa
 from rudatune.kernels.cuda import window
+from rudatune.kernels.cuda.activation import Epilogue, activated
 from rudatune.kernels.cuda.compiler import KernelSource
 from rudatune.kernels.cuda.elements import Element, accum_dtype, chunk_length
 from rudatune.kernels.cuda.parameters import Divisor, Int32, ceil_div, divide, divisor, unravel
-from rudatune.kernels.cuda.plans import Gpu, LaunchPlan, View
-from rudatune.kernels.cuda.repack import chunked, kernel_output, limit_splits, unpack_output
+from rudatune.kernels.cuda.plans import Gpu, LaunchPlan, PlannedEpilogue, View
+from rudatune.kernels.cuda.repack import (
+    chunked,
+    limit_splits,
+    output_with_residual,
+    unpack_output,
+)
 from rudatune.kernels.cuda.tracing import Value, constant, minimum, traced
 from rudatune.kernels.cuda.window import Axis
 from rudatune.kernels.tasks import ConvPass, ConvTask, DType
@@ -115,18 +121,18 @@ class DepthwiseWindow(_Depthwise):
         add_term, store = traced(self._add_term), traced(self._store)
 
         def depthwise(
-            source: Value, weights: Value, bias: Value, result: Value, shape: Shape
+            source: Value, weights: Value, result: Value, epilogue: Epilogue, shape: Shape
         ) -> None:
             # source, result: [N, *spatial, copies, G]; weights: [*kernel, copies, G];
             # bias: [copies, G], or null
             work = locate(shape)
             if work.active:
-                strip, term, accum = start(bias, shape, work)
+                strip, term, accum = start(epilogue.bias, shape, work)
                 while term < strip.terms:
                     term, accum = add_term(source, weights, shape, work, strip, term, accum)
-                store(result, shape, work, strip, accum)
+                store(result, epilogue, shape, work, strip, accum)
 
-        return KernelSource("depthwise", depthwise, 4, (Shape,), self.rank)
+        return KernelSource("depthwise", depthwise, 3, (Epilogue, Shape), self.rank)
 
     def _start(self, bias: Value, shape: Shape, work: ThreadWork) -> Any:
         rest, pixels = self._pixels(shape, work.rest)
@@ -160,11 +166,22 @@ class DepthwiseWindow(_Depthwise):
         return term + 1, [_multiply_add(x, factors, s) for x, s in zip(loaded, accum, strict=True)]
 
     def _store(
-        self, result: Value, shape: Shape, work: ThreadWork, strip: Strip, accum: Any
+        self,
+        result: Value,
+        epilogue: Epilogue,
+        shape: Shape,
+        work: ThreadWork,
+        strip: Strip,
+        accum: Any,
     ) -> None:
         first = strip.image * shape.result.outer + work.copy * shape.result.copy + work.chunk
         for pixel, numbers in zip(strip.pixels, accum, strict=True):
             offset, exists = window.result_chunk(shape.axes, strip.phases, pixel)
+            terms = self._load(
+                epilogue.residual, first + offset, exists & ~epilogue.residual.equals(0)
+            )
+            numbers = [number + term for number, term in zip(numbers, terms, strict=True)]
+            numbers = activated(epilogue.activation, numbers)
             address = isa.chunk_address(result, first + offset)
             isa.store_chunk(address, self.element.encode(numbers), exists)
 
@@ -261,12 +278,14 @@ def plan_depthwise(gpu: Gpu, strip: int, task: ConvTask) -> LaunchPlan:
     source, result = (y, x) if task.conv_pass == "dgrad" else (x, y)
     source, weights = chunked(plan, source), chunked(plan, weights)
     bias = views.bias and chunked(plan, views.bias.moved(-1, -2))
-    output = kernel_output(plan, result)
+    residual = views.residual and views.residual.moved(-1, -2)
+    output, residual = output_with_residual(plan, result, residual)
     shape = _shape(task, strip, source, weights.with_axes(0, 1), output.first())
     phases = math.prod(axis.phases.value for axis in shape.axes)
     threads = problem.batch * phases * _strips_per_image(shape) * shape.threads
     shape = shape._replace(threads=threads, bias_copy_stride=bias.chunk_strides[0] if bias else 0)
-    plan.launch(variant, ceil_div(threads, _THREADS), (source, weights, bias, output), shape)
+    blocks, epilogue = ceil_div(threads, _THREADS), PlannedEpilogue(bias, residual, task.activation)
+    plan.launch(variant, blocks, (source, weights, output), shape, epilogue=epilogue)
     unpack_output(plan, output, result)
     return plan
 

@@ -17,12 +17,13 @@ from numba import cuda
 
 from rudatune.kernels.cuda import instructions as isa
 from rudatune.kernels.cuda import window
+from rudatune.kernels.cuda.activation import Epilogue, activated
 from rudatune.kernels.cuda.compiler import KernelSource
 from rudatune.kernels.cuda.elements import Element
 from rudatune.kernels.cuda.instructions import WARP, Shared
-from rudatune.kernels.cuda.matrices import matrices
+from rudatune.kernels.cuda.matrices import bias_row, matrices
 from rudatune.kernels.cuda.parameters import Int64, ceil_div
-from rudatune.kernels.cuda.plans import Gpu, LaunchPlan, View, fit_leading_axes
+from rudatune.kernels.cuda.plans import Gpu, LaunchPlan, PlannedEpilogue, View, fit_leading_axes
 from rudatune.kernels.cuda.tracing import Value, constant, ptx, shared_memory, traced
 from rudatune.kernels.tasks import ConvTask, MatmulTask
 
@@ -43,6 +44,7 @@ class SharedAxis(NamedTuple):
     first: Int64
     second: Int64
     third: Int64
+    residual: Int64 = 0  # and in the residual
 
 
 class SpatialAxis(NamedTuple):
@@ -57,6 +59,7 @@ class SpatialAxis(NamedTuple):
     x_stride: Int64
     weight_stride: Int64
     y_stride: Int64
+    residual_stride: Int64
 
 
 class ConvShape(NamedTuple):
@@ -77,6 +80,7 @@ class MatmulShape(NamedTuple):
     m: SharedAxis
     n: SharedAxis
     k: SharedAxis
+    bias_stride: Int64
 
 
 class ThreadLayout(NamedTuple):
@@ -111,8 +115,8 @@ class Fallback:
         kernel = _KERNELS[self.operation](_primitives(self.element))
         name = f"{self.operation}_fallback"
         if self.operation == "matmul":
-            return KernelSource(name, kernel, 3, (MatmulShape, ThreadLayout), _BATCH_AXES)
-        return KernelSource(name, kernel, 4, (ConvShape, ThreadLayout), _SPATIAL_AXES)
+            return KernelSource(name, kernel, 3, (Epilogue, MatmulShape, ThreadLayout), _BATCH_AXES)
+        return KernelSource(name, kernel, 3, (Epilogue, ConvShape, ThreadLayout), _SPATIAL_AXES)
 
 
 def _device_function(function: Callable[..., Any]) -> Any:
@@ -134,7 +138,8 @@ def _primitives(element: Element) -> Primitives:
         return number
 
     @traced
-    def store(address: Value, number: Value) -> None:
+    def store(address: Value, number: Value, activation: Value) -> None:
+        (number,) = activated(activation, [number])
         if element.size < 8:
             (number,) = ptx("cvt.rn.f32.f64 $0, $1;", "f", number, pure=True)
         element.store(address, number, constant(True, "b"))
@@ -166,7 +171,7 @@ def _primitives(element: Element) -> Primitives:
         return total
 
     @_device_function
-    def finish(layout: ThreadLayout, address: int, total: float) -> None:
+    def finish(layout: ThreadLayout, address: int, total: float, epilogue: Epilogue) -> None:
         """The first of a result's threads adds up their totals, in a fixed order, and stores."""
         block, thread = indices()
         publish(total)
@@ -178,7 +183,7 @@ def _primitives(element: Element) -> Primitives:
             for outer in range(layout.outer):
                 for other in range(layout.inner):
                     total += total_of(outer * layout.results * layout.inner + thread + other)
-            store(address, total)
+            store(address, total, epilogue.activation)
 
     return Primitives(locate, load, dot, finish)
 
@@ -186,7 +191,7 @@ def _primitives(element: Element) -> Primitives:
 def _forward(primitives: Primitives) -> Callable[..., None]:
     locate, load, dot, finish = primitives
 
-    def forward(x: int, weights: int, bias: int, y: int, shape: ConvShape, layout: Any) -> None:
+    def forward(x: int, weights: int, y: int, epilogue: Any, shape: ConvShape, layout: Any) -> None:
         # x: [N, D, H, W, G, C_in]; weights: [G, C_out, kD, kH, kW, C_in]; y: [N, D, H, W, G, C_out]
         index, outer, inner = locate(layout)
         depth, height, width = shape.spatial
@@ -199,8 +204,14 @@ def _forward(primitives: Primitives) -> Callable[..., None]:
         weights += group * shape.groups.second + channel * shape.out_channels.second
         summed, total = shape.in_channels, 0.0
         strides = summed.first, summed.second
-        if bias and outer + inner == 0:
-            total = load(bias + (group * shape.out_channels.length + channel) * shape.bias_stride)
+        if epilogue.bias and outer + inner == 0:
+            place = group * shape.out_channels.length + channel
+            total = load(epilogue.bias + place * shape.bias_stride)
+        if epilogue.residual and outer + inner == 0:
+            place = image * shape.images.residual + group * shape.groups.residual
+            place += out_d * depth.residual_stride + out_h * height.residual_stride
+            place += out_w * width.residual_stride + channel * shape.out_channels.residual
+            total += load(epilogue.residual + place)
         while outer < depth.kernel * height.kernel * width.kernel:
             rest, tap_w = divmod(outer, width.kernel)
             tap_d, tap_h = divmod(rest, height.kernel)
@@ -215,7 +226,7 @@ def _forward(primitives: Primitives) -> Callable[..., None]:
             outer += layout.outer
         y += image * shape.images.third + group * shape.groups.third
         y += out_d * depth.y_stride + out_h * height.y_stride + out_w * width.y_stride
-        finish(layout, y + channel * shape.out_channels.third, total)
+        finish(layout, y + channel * shape.out_channels.third, total, epilogue)
 
     return forward
 
@@ -229,7 +240,7 @@ def _dgrad(primitives: Primitives) -> Callable[..., None]:
         out, remainder = divmod(position + axis.padding - tap * axis.dilation, axis.stride)
         return out if remainder == 0 and 0 <= out < axis.out_size else -1
 
-    def dgrad(x: int, weights: int, bias: int, y: int, shape: ConvShape, layout: Any) -> None:
+    def dgrad(x: int, weights: int, y: int, epilogue: Any, shape: ConvShape, layout: Any) -> None:
         # As in forward, but x is written: it and y are gradients.
         index, outer, inner = locate(layout)
         depth, height, width = shape.spatial
@@ -256,7 +267,7 @@ def _dgrad(primitives: Primitives) -> Callable[..., None]:
             outer += layout.outer
         x += image * shape.images.first + group * shape.groups.first
         x += in_d * depth.x_stride + in_h * height.x_stride + in_w * width.x_stride
-        finish(layout, x + channel * shape.in_channels.first, total)
+        finish(layout, x + channel * shape.in_channels.first, total, epilogue)
 
     return dgrad
 
@@ -264,7 +275,7 @@ def _dgrad(primitives: Primitives) -> Callable[..., None]:
 def _wgrad(primitives: Primitives) -> Callable[..., None]:
     locate, _, dot, finish = primitives
 
-    def wgrad(x: int, weights: int, bias: int, y: int, shape: ConvShape, layout: Any) -> None:
+    def wgrad(x: int, weights: int, y: int, epilogue: Any, shape: ConvShape, layout: Any) -> None:
         # As in forward, but the weights are written: they and y are gradients.
         index, outer, inner = locate(layout)
         depth, height, width = shape.spatial
@@ -291,24 +302,34 @@ def _wgrad(primitives: Primitives) -> Callable[..., None]:
         weights += group * shape.groups.second + out_channel * shape.out_channels.second
         weights += tap_d * depth.weight_stride + tap_h * height.weight_stride
         weights += tap_w * width.weight_stride + in_channel * shape.in_channels.second
-        finish(layout, weights, total)
+        finish(layout, weights, total, epilogue)
 
     return wgrad
 
 
 def _matmul(primitives: Primitives) -> Callable[..., None]:
-    locate, _, dot, finish = primitives
+    locate, load, dot, finish = primitives
 
-    def matmul(a: int, b: int, out: int, shape: MatmulShape, layout: Any) -> None:
+    def matmul(a: int, b: int, out: int, epilogue: Any, shape: MatmulShape, layout: Any) -> None:
         # a: [*batch, m, k]; b: [*batch, k, n]; out: [*batch, m, n]
         index, _, inner = locate(layout)
+        bias, residual = (
+            epilogue.bias + index % shape.n.length * shape.bias_stride,
+            epilogue.residual,
+        )
         for axis in (shape.n, shape.m, shape.batch[2], shape.batch[1], shape.batch[0]):
             index, position = divmod(index, axis.length)
             a += position * axis.first
             b += position * axis.second
             out += position * axis.third
+            residual += position * axis.residual
         strides = shape.k.first, shape.k.second
-        finish(layout, out, dot(a, b, strides, inner, shape.k.length, layout.inner))
+        total = dot(a, b, strides, inner, shape.k.length, layout.inner)
+        if epilogue.bias and inner == 0:
+            total += load(bias)
+        if epilogue.residual and inner == 0:
+            total += load(residual)
+        finish(layout, out, total, epilogue)
 
     return matmul
 
@@ -317,21 +338,26 @@ _KERNELS = {"forward": _forward, "dgrad": _dgrad, "wgrad": _wgrad, "matmul": _ma
 
 
 def plan_conv_fallback(gpu: Gpu, task: ConvTask) -> LaunchPlan:
-    x, weights, y, bias = window.operands(task, _SPATIAL_AXES)
+    x, weights, y, bias, residual = window.operands(task, _SPATIAL_AXES)
+    addend = residual or y
     spatial = tuple(
         SpatialAxis(
             *(x.shape[axis], y.shape[axis], kernel, stride, dilation, before),
-            *(x.strides[axis], weights.strides[axis + 1], y.strides[axis]),
+            *(x.strides[axis], weights.strides[axis + 1], y.strides[axis], addend.strides[axis]),
         )
         for axis, (kernel, stride, dilation, before, _) in enumerate(
             window.axis_options(task.problem, _SPATIAL_AXES), start=1
         )
     )
     shape = ConvShape(
-        images=SharedAxis(x.shape[0], x.strides[0], 0, y.strides[0]),
-        groups=SharedAxis(x.shape[-2], x.strides[-2], weights.strides[0], y.strides[-2]),
+        images=SharedAxis(x.shape[0], x.strides[0], 0, y.strides[0], addend.strides[0]),
+        groups=SharedAxis(
+            x.shape[-2], x.strides[-2], weights.strides[0], y.strides[-2], addend.strides[-2]
+        ),
         in_channels=SharedAxis(x.shape[-1], x.strides[-1], weights.strides[-1], 0),
-        out_channels=SharedAxis(y.shape[-1], 0, weights.strides[1], y.strides[-1]),
+        out_channels=SharedAxis(
+            y.shape[-1], 0, weights.strides[1], y.strides[-1], addend.strides[-1]
+        ),
         spatial=spatial,
         bias_stride=task.bias.strides[0] if task.bias else 0,
     )
@@ -343,30 +369,34 @@ def plan_conv_fallback(gpu: Gpu, task: ConvTask) -> LaunchPlan:
     }[task.conv_pass]
     plan, variant = LaunchPlan(gpu), Fallback(task.conv_pass, Element(task.dtype, gpu.arch))
     along_dot = task.conv_pass == "forward" and weights.strides[-1] == weights.itemsize
-    _launch(plan, variant, (x, weights, bias, y), shape, task.out.shape, terms, along_dot)
+    epilogue = PlannedEpilogue(bias, residual, task.activation)
+    _launch(plan, variant, (x, weights, y), epilogue, shape, task.out.shape, terms, along_dot)
     return plan
 
 
 def plan_matmul_fallback(gpu: Gpu, task: MatmulTask) -> LaunchPlan:
     plan, variant = LaunchPlan(gpu), Fallback("matmul", Element(task.dtype, gpu.arch))
-    for a, b, out in fit_leading_axes(matrices(task), 2, _BATCH_AXES):
-        axes = zip(out.shape, a.strides, b.strides, out.strides, strict=True)
+    (*views, residual), bias = matrices(task), bias_row(task)
+    for a, b, out, addend in fit_leading_axes([*views, residual or views[2]], 2, _BATCH_AXES):
+        axes = zip(out.shape, a.strides, b.strides, out.strides, addend.strides, strict=True)
         shape = MatmulShape(
             batch=tuple(SharedAxis(*axis) for axis in axes)[:_BATCH_AXES],
-            m=SharedAxis(task.m, a.strides[-2], 0, out.strides[-2]),
-            n=SharedAxis(task.n, 0, b.strides[-2], out.strides[-1]),
+            m=SharedAxis(task.m, a.strides[-2], 0, out.strides[-2], addend.strides[-2]),
+            n=SharedAxis(task.n, 0, b.strides[-2], out.strides[-1], addend.strides[-1]),
             k=SharedAxis(task.k, a.strides[-1], b.strides[-1], 0),
+            bias_stride=bias.strides[0] if bias else 0,
         )
-        _launch(
-            plan, variant, (a, b, out), shape, out.shape, (1, task.k), b.strides[-1] == b.itemsize
-        )
+        epilogue = PlannedEpilogue(bias, residual and addend, task.activation)
+        along_dot = b.strides[-1] == b.itemsize
+        _launch(plan, variant, (a, b, out), epilogue, shape, out.shape, (1, task.k), along_dot)
     return plan
 
 
 def _launch(
     plan: LaunchPlan,
     variant: Fallback,
-    operands: Sequence[View | None],
+    operands: Sequence[View],
+    epilogue: PlannedEpilogue,
     shape: tuple[Any, ...],
     out_shape: Sequence[int],
     terms: tuple[int, int],
@@ -387,4 +417,5 @@ def _launch(
     per_launch = per_block * max(1, MAX_LAUNCH_TERMS // block_terms)
     for first in range(0, results, per_launch):
         layout = ThreadLayout(first, min(results, first + per_launch), outer, per_block, inner)
-        plan.launch(variant, ceil_div(layout.end - first, per_block), operands, shape, layout)
+        blocks = ceil_div(layout.end - first, per_block)
+        plan.launch(variant, blocks, operands, shape, layout, epilogue=epilogue)

@@ -9,12 +9,14 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import attrs
+import numpy as np
 
 from rudatune.errors import Unsupported
+from rudatune.kernels.cuda.activation import CODES
 from rudatune.kernels.cuda.compiler import Variant
 from rudatune.kernels.cuda.instructions import CHUNK
 from rudatune.kernels.cuda.parameters import flatten, round_up
-from rudatune.kernels.tasks import ITEMSIZE, DType, Layout
+from rudatune.kernels.tasks import ITEMSIZE, Activation, DType, Layout
 
 MAX_WORKSPACE_BYTES = 2**31
 # Sizes stay this far under 2**31 so that a tile, or a pipeline, can overshoot them.
@@ -36,8 +38,9 @@ class Buffer(enum.IntEnum):
     A = 0
     B = 1
     BIAS = 2
-    OUT = 3
-    WORKSPACE = 4
+    RESIDUAL = 3
+    OUT = 4
+    WORKSPACE = 5
 
 
 class View(NamedTuple):
@@ -126,6 +129,14 @@ class TensorMap(NamedTuple):
     steps: tuple[int, ...] = ()
 
 
+class PlannedEpilogue(NamedTuple):
+    """What becomes a kernel's `Epilogue`. A view is `None` only if the task has no such operand."""
+
+    bias: View | None = None
+    residual: View | None = None
+    activation: Activation | None = None
+
+
 class Launch(NamedTuple):
     """One kernel launch, with buffers and offsets in place of addresses."""
 
@@ -160,20 +171,21 @@ class LaunchPlan:
         self,
         variant: Variant,
         blocks: int,
-        operands: Sequence[TensorMap | View | None],
+        operands: Sequence[TensorMap | View],
         *parameters: tuple[Any, ...],
+        epilogue: PlannedEpilogue | None = None,
     ) -> None:
-        """Appends a launch. An operand of None is the null bias of a task without one."""
+        """Appends a launch. The kernel takes an `Epilogue`, if any, before its `parameters`."""
         if blocks >= 2**31:
             raise Unsupported(f"it needs {blocks} blocks, and a grid holds under 2**31")
         maps = tuple(operand for operand in operands if isinstance(operand, TensorMap))
-        pointers = tuple(
-            (Buffer.BIAS, 0) if operand is None else (operand.buffer, operand.offset)
-            for operand in operands
-            if not isinstance(operand, TensorMap)
-        )
-        scalars = tuple(scalar for group in parameters for scalar in flatten(group))
-        self.launches.append(Launch(variant, blocks, maps, pointers, scalars))
+        pointers = [(each.buffer, each.offset) for each in operands if isinstance(each, View)]
+        scalars = [scalar for group in parameters for scalar in flatten(group)]
+        if epilogue is not None:
+            for view, null in (epilogue.bias, Buffer.BIAS), (epilogue.residual, Buffer.RESIDUAL):
+                pointers.append((view.buffer, view.offset) if view else (null, 0))
+            scalars.insert(0, np.int32(CODES[epilogue.activation]))
+        self.launches.append(Launch(variant, blocks, maps, tuple(pointers), tuple(scalars)))
 
 
 def require_32_bit_indices(*views: View | None) -> None:

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 import attrs
 
 from rudatune.kernels.cuda import instructions as isa
+from rudatune.kernels.cuda.activation import CODES, activated
 from rudatune.kernels.cuda.compiler import KernelSource, Variant
 from rudatune.kernels.cuda.elements import Element, accum_dtype, chunk_length
 from rudatune.kernels.cuda.parameters import Divisor, Int32, ceil_div, divisor, round_up, unravel
 from rudatune.kernels.cuda.plans import LaunchPlan, View, fit_leading_axes, require_32_bit_indices
 from rudatune.kernels.cuda.tracing import Value, constant, traced
-from rudatune.kernels.tasks import ITEMSIZE
+from rudatune.kernels.tasks import ITEMSIZE, Activation
 
 _RANK = 6
 _THREADS = 256
@@ -40,6 +41,7 @@ class Copy(NamedTuple):
     # Each item gathers several source elements: a chunk of a line, or the splits of a sum.
     gather_length: Int32
     gather_stride: Int32
+    activation: Int32 = 0  # `Unpack` only
 
 
 def _locate(copy: Copy) -> tuple[Value, Value, Value, Value]:
@@ -86,7 +88,10 @@ class Pack:
 
 @attrs.frozen
 class Unpack:
-    """Each thread sums the splits of one element, in a fixed order, and stores it in any layout."""
+    """Each thread sums the splits of one element, in a fixed order, and stores it in any layout.
+
+    The activation of a split sum is applied here.
+    """
 
     splits: Element
     element: Element
@@ -110,7 +115,8 @@ class Unpack:
             return split + len(loaded), sum(loaded, total)
 
         @traced
-        def store(target: Value, place: Value, total: Value) -> None:
+        def store(target: Value, place: Value, total: Value, copy: Copy) -> None:
+            (total,) = activated(copy.activation, [total])
             result.store(target + place.wide() * result.size, total, constant(True, "b"))
 
         def unpack(source: Any, target: Any, copy: Copy) -> None:
@@ -119,7 +125,7 @@ class Unpack:
                 split, total = start()
                 while split < copy.gather_length:
                     split, total = add_splits(source, copy, first, split, total)
-                store(target, place, total)
+                store(target, place, total, copy)
 
         return KernelSource("unpack", unpack, 2, (Copy,), _RANK)
 
@@ -162,7 +168,34 @@ def kernel_output(plan: LaunchPlan, out: View, splits: int = 1, *, dense: bool =
     return output
 
 
-def unpack_output(plan: LaunchPlan, output: View, out: View) -> None:
+def output_with_residual(
+    plan: LaunchPlan, out: View, residual: View | None, splits: int = 1, *, in_chunks: bool = True
+) -> tuple[View, View | None]:
+    """A `kernel_output`, and the residual with its elements at the same offsets.
+
+    A kernel that does not work `in_chunks` can write `out` in any layout.
+    """
+    lies_alike = residual is None or (
+        residual.strides == out.strides and (residual.is_chunked or not in_chunks)
+    )
+    if splits == 1 and lies_alike and not in_chunks:
+        return out.with_axes(0, 1), residual
+    output = kernel_output(plan, out, splits, dense=not lies_alike)
+    if residual and not (lies_alike and output.buffer == out.buffer):
+        residual = chunked(plan, residual, dense=True)
+    return output, residual
+
+
+def split_activation(
+    activation: Activation | None, splits: int
+) -> tuple[Activation | None, Activation | None]:
+    """That for the kernel, and that for `unpack_output`: only a whole sum can be activated."""
+    return (activation, None) if splits == 1 else (None, activation)
+
+
+def unpack_output(
+    plan: LaunchPlan, output: View, out: View, activation: Activation | None = None
+) -> None:
     """Reduces or copies a `kernel_output` into `out`, unless it is `out` already."""
     if output.buffer == out.buffer:
         return
@@ -170,8 +203,8 @@ def unpack_output(plan: LaunchPlan, output: View, out: View) -> None:
     if output.shape[0] > _FAN_IN:
         rounds = output.split(0, math.gcd(output.shape[0], _FAN_IN))
         output = plan.scratch(rounds.shape[1:], output.dtype)
-        _reduce(plan, rounds, output)
-    _reduce(plan, output, out)
+        _reduce(plan, rounds, output, None)
+    _reduce(plan, output, out, activation)
 
 
 def limit_splits(out: View, wanted: int) -> int:
@@ -189,13 +222,13 @@ def reducible_splits(wanted: int) -> int:
     )
 
 
-def _reduce(plan: LaunchPlan, splits: View, out: View) -> None:
+def _reduce(plan: LaunchPlan, splits: View, out: View, activation: Activation | None) -> None:
     variant = Unpack(Element(splits.dtype, plan.gpu.arch), Element(out.dtype, plan.gpu.arch))
     for source, target in fit_leading_axes([splits.first(), out], 0, _RANK):
         axes = _copy_axes(source, target)
         axes.sort(key=lambda axis: _outermost_first(axis, axis.target_stride))
         stride = splits.strides[0] // splits.itemsize
-        _launch(plan, variant, source, target, axes, splits.shape[0], stride)
+        _launch(plan, variant, source, target, axes, splits.shape[0], stride, CODES[activation])
 
 
 def _copy_axes(source: View, target: View) -> list[CopyAxis]:
@@ -215,8 +248,8 @@ def _launch(
     source: View,
     target: View,
     axes: list[CopyAxis],
-    *gather: int,
+    *rest: int,
 ) -> None:
     items = math.prod(axis.length.value for axis in axes)
-    copy = Copy(tuple(axes), items, *gather)
+    copy = Copy(tuple(axes), items, *rest)
     plan.launch(variant, ceil_div(items, _THREADS), (source, target), copy)

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import attrs
 
 from rudatune.kernels.cuda import instructions as isa
+from rudatune.kernels.cuda.activation import Epilogue, activated
 from rudatune.kernels.cuda.compiler import KernelSource
 from rudatune.kernels.cuda.elements import Element
 from rudatune.kernels.cuda.gemm.index_map import GemmProblem, take_split
@@ -23,11 +24,23 @@ from rudatune.kernels.cuda.gemm.matmul_map import (
     matmul_shape,
 )
 from rudatune.kernels.cuda.instructions import WARP
-from rudatune.kernels.cuda.matrices import fold_batch_into_rows, matrices, runs_along_k
+from rudatune.kernels.cuda.matrices import bias_row, fold_batch_into_rows, matrices, runs_along_k
 from rudatune.kernels.cuda.parameters import Divisor, Int32, ceil_div, divisor, unravel
-from rudatune.kernels.cuda.plans import Gpu, LaunchPlan, fit_leading_axes, require_32_bit_indices
-from rudatune.kernels.cuda.repack import chunked, kernel_output, limit_splits, unpack_output
-from rudatune.kernels.cuda.tracing import Value, traced
+from rudatune.kernels.cuda.plans import (
+    Gpu,
+    LaunchPlan,
+    PlannedEpilogue,
+    fit_leading_axes,
+    require_32_bit_indices,
+)
+from rudatune.kernels.cuda.repack import (
+    chunked,
+    limit_splits,
+    output_with_residual,
+    split_activation,
+    unpack_output,
+)
+from rudatune.kernels.cuda.tracing import Value, changed_if, traced
 from rudatune.kernels.tasks import MatmulTask
 
 ROWS = (1, 4, 8)  # the candidates' rows per warp
@@ -49,6 +62,8 @@ class WarpGrid(NamedTuple):
     warps: Int32
     out_column_stride: Int32
     split_stride: Int32
+    bias_row_stride: Int32  # the bias runs down the rows if the product is transposed
+    bias_column_stride: Int32
 
 
 class ThreadWork(NamedTuple):
@@ -91,16 +106,18 @@ class Skinny:
         locate, add_step, store = traced(self._locate), traced(self._add_step), traced(self._store)
         zeros = traced(lambda: [self.element.zeros(self.lane_columns)] * self.rows)
 
-        def skinny(a: Value, b: Value, out: Value, grid: WarpGrid, shape: MatmulShape) -> None:
+        def skinny(
+            a: Value, b: Value, out: Value, epilogue: Epilogue, grid: WarpGrid, shape: MatmulShape
+        ) -> None:
             # a: [m, k]; b: [n, k] if k_major, else [k, n]; out: [splits, m, n]; all batched
             work, active = locate(grid, shape)
             if active:
                 k, accum = work.problem.k_begin, zeros()
                 while k < work.problem.k_end:
                     k, accum = add_step(a, b, grid, shape, work, k, accum)
-                store(out, grid, shape, work, accum)
+                store(out, epilogue, grid, shape, work, accum)
 
-        return KernelSource("skinny", skinny, 3, (WarpGrid, MatmulShape), BATCH_AXES)
+        return KernelSource("skinny", skinny, 3, (Epilogue, WarpGrid, MatmulShape), BATCH_AXES)
 
     def _locate(self, grid: WarpGrid, shape: MatmulShape) -> tuple[ThreadWork, Value]:
         warp = isa.block_index() * _WARPS + isa.thread_index() // WARP
@@ -156,19 +173,49 @@ class Skinny:
         return warp_k + self.step, updated
 
     def _store(
-        self, out: Value, grid: WarpGrid, shape: MatmulShape, work: ThreadWork, accum: Any
+        self,
+        out: Value,
+        epilogue: Epilogue,
+        grid: WarpGrid,
+        shape: MatmulShape,
+        work: ThreadWork,
+        accum: Any,
     ) -> None:
         result, splits = self.element, self.element.accum
         for down, row_sums in enumerate(accum):
-            for across, own in enumerate(row_sums):
-                total, row, column = self._add_lanes(own), work.row + down, work.column + across
-                place = row * shape.out_row_stride + column * grid.out_column_stride
-                place = (work.problem.out_offset + place).wide()
-                valid = work.k.equals(0) & (row < grid.m) & (column < grid.n)
+            row, columns = work.row + down, [work.column + j for j in range(len(row_sums))]
+            first = work.problem.out_offset + row * shape.out_row_stride
+            places = [(first + column * grid.out_column_stride).wide() for column in columns]
+            exist = [work.k.equals(0) & (row < grid.m) & (column < grid.n) for column in columns]
+            totals = list(map(self._add_lanes, row_sums))
+            in_bias = [
+                (row * grid.bias_row_stride + j * grid.bias_column_stride).wide() for j in columns
+            ]
+            for start, offsets in (epilogue.bias, in_bias), (epilogue.residual, places):
+                totals = self._plus(start, offsets, exist, work, totals)
+            totals = activated(epilogue.activation, totals)
+            for place, total, valid in zip(places, totals, exist, strict=True):
                 if splits != result:
                     splits.store(out + place * splits.size, total, valid & (grid.splits.value > 1))
                     valid &= grid.splits.value.equals(1)
                 result.store(out + place * result.size, total, valid)
+
+    def _plus(
+        self,
+        start: Value,
+        offsets: list[Value],
+        exist: list[Value],
+        work: ThreadWork,
+        totals: list[Value],
+    ) -> list[Value]:
+        """Adds the elements at these offsets, unless `start` is null or this is a later split."""
+
+        def added() -> list[Value]:
+            addresses = (start + offset * self.element.size for offset in offsets)
+            terms = map(self.element.load, addresses, exist)
+            return [total + term for total, term in zip(totals, terms, strict=True)]
+
+        return changed_if(~start.equals(0) & work.problem.k_begin.equals(0), totals, added)
 
     def _add_lanes(self, total: Value) -> Value:
         accum, distance = self.element.accum, self.column_lanes
@@ -179,11 +226,14 @@ class Skinny:
 
 
 def plan_skinny(gpu: Gpu, rows: int, task: MatmulTask) -> LaunchPlan:
-    a, b, out = matrices(task)
-    require_32_bit_indices(a, b, out)
-    a, b, out = fold_batch_into_rows(a, b, out)
+    a, b, out, residual = matrices(task)
+    bias = bias_row(task)
+    require_32_bit_indices(a, b, out, bias, residual)
+    a, b, out, residual = fold_batch_into_rows(a, b, out, residual)
+    bias_strides = [0, bias.strides[0] // bias.itemsize if bias else 0]
     if out.shape[-1] < out.shape[-2]:  # then compute the transpose
-        a, b, out = b, a, out.moved(-1, -2)
+        a, b, out, residual = b, a, out.moved(-1, -2), residual and residual.moved(-1, -2)
+        bias_strides = bias_strides[::-1]
     *batch, m, n = out.shape
     variant = Skinny(rows=rows, k_major=runs_along_k(b), element=Element(task.dtype, gpu.arch))
 
@@ -194,14 +244,18 @@ def plan_skinny(gpu: Gpu, rows: int, task: MatmulTask) -> LaunchPlan:
     room = gpu.multiprocessors * _WARPS_TO_FILL // (math.prod(batch) * row_tiles * column_tiles)
     wanted = max(min(room, steps // _MIN_SPLIT_STEPS), ceil_div(steps, _MAX_SPLIT_STEPS))
     splits = limit_splits(out, wanted)
-    output = kernel_output(plan, out, splits) if splits > 1 else out.with_axes(0, 1)
+    output, residual = output_with_residual(plan, out, residual, splits, in_chunks=False)
+    now, later = split_activation(task.activation, splits)
 
-    for piece in fit_leading_axes([a, b, output.first()], 2, BATCH_AXES):
+    views = [a, b, output.first(), residual or output.first()]
+    for *piece, addend in fit_leading_axes(views, 2, BATCH_AXES):
         unit = output.itemsize
         shape = matmul_shape(piece, task.k, out_unit=unit)
         warps = splits * math.prod(piece[2].shape[:-2]) * row_tiles * column_tiles
         tiles = divisor(splits), divisor(row_tiles), divisor(column_tiles)
-        grid = WarpGrid(m, n, *tiles, warps, output.strides[-1] // unit, output.strides[0] // unit)
-        plan.launch(variant, ceil_div(warps, _WARPS), piece, grid, shape)
-    unpack_output(plan, output, out)
+        out_strides = output.strides[-1] // unit, output.strides[0] // unit
+        grid = WarpGrid(m, n, *tiles, warps, *out_strides, *bias_strides)
+        epilogue = PlannedEpilogue(bias, residual and addend, now)
+        plan.launch(variant, ceil_div(warps, _WARPS), piece, grid, shape, epilogue=epilogue)
+    unpack_output(plan, output, out, later)
     return plan

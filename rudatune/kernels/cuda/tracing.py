@@ -43,20 +43,20 @@ class Value:
         self.llvm = llvm
         self.kind = _KIND_OF[str(llvm.type)]
 
-    def _with(self, operation: str, other: Value | int) -> Value:
+    def _with(self, operation: str, other: Value | float) -> Value:
         return Value(getattr(_builder.get(), operation)(self.llvm, _llvm(other, self.kind)))
 
-    def _compare(self, how: str, relation: str, other: Value | int) -> Value:
+    def _compare(self, how: str, relation: str, other: Value | float) -> Value:
         return Value(getattr(_builder.get(), how)(relation, self.llvm, _llvm(other, self.kind)))
 
-    def __add__(self, other: Value | int) -> Value:
+    def __add__(self, other: Value | float) -> Value:
         return self._with("fadd" if self.kind in "fd" else "add", other)
 
     def __sub__(self, other: Value | int) -> Value:
         return self._with("sub", other)
 
-    def __mul__(self, other: Value | int) -> Value:
-        return self._with("mul", other)
+    def __mul__(self, other: Value | float) -> Value:
+        return self._with("fmul" if self.kind in "fd" else "mul", other)
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -87,10 +87,10 @@ class Value:
         return self & ((1 << _log2(power_of_two)) - 1)
 
     def __lt__(self, other: Value | int) -> Value:
-        return self._compare("icmp_signed", "<", other)
+        return self._compare("fcmp_ordered" if self.kind in "fd" else "icmp_signed", "<", other)
 
     def __gt__(self, other: Value | int) -> Value:
-        return self._compare("icmp_signed", ">", other)
+        return self._compare("fcmp_ordered" if self.kind in "fd" else "icmp_signed", ">", other)
 
     def __bool__(self) -> bool:
         raise TypeError("a register has no value at compile time: use `select` or `when`")
@@ -148,6 +148,23 @@ def when(condition: Value) -> Iterator[None]:
     """A branch. Values made inside it do not outlive it."""
     with _builder.get().if_then(condition.llvm):
         yield
+
+
+def changed_if(
+    condition: Value, values: Sequence[Value], change: Callable[[], Sequence[Value]]
+) -> list[Value]:
+    """A branch that gives `change()`, and otherwise leaves `values` as they are."""
+    builder = _builder.get()
+    before = builder.block
+    with builder.if_then(condition.llvm):
+        changed, inside = change(), builder.block
+    merged = []
+    for old, new in zip(values, changed, strict=True):
+        phi = builder.phi(old.llvm.type)
+        phi.add_incoming(old.llvm, before)
+        phi.add_incoming(new.llvm, inside)
+        merged.append(Value(phi))
+    return merged
 
 
 def call_nvvm(name: str, *arguments: Value) -> Value:

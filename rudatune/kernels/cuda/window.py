@@ -19,7 +19,7 @@ from rudatune.errors import Unsupported
 from rudatune.kernels.cuda.parameters import Divisor, Int32, ceil_div, divide, divisor, unravel
 from rudatune.kernels.cuda.plans import Buffer, View, require_32_bit_indices
 from rudatune.kernels.cuda.tracing import Value, constant, opaque, select
-from rudatune.kernels.tasks import ConvProblem, ConvTask
+from rudatune.kernels.tasks import ConvProblem, ConvTask, Layout
 
 # Added to a position to put it outside any image. Adding it twice does not overflow.
 FAR_OUTSIDE = -(2**30)
@@ -63,6 +63,7 @@ class Operands(NamedTuple):
     weights: View  # [G, C_out / G, *kernel, C_in / G], or their gradient
     y: View  # [N, *out_spatial, G, C_out / G], or its gradient
     bias: View | None  # [G, C_out / G]
+    residual: View | None  # as y
 
 
 def kernel_rank(spatial_axes: int) -> int:
@@ -71,15 +72,18 @@ def kernel_rank(spatial_axes: int) -> int:
 
 
 def operands(task: ConvTask, rank: int) -> Operands:
-    a, b, out = (
-        View.of(buffer, layout, task.dtype).with_axes(1, rank - len(task.problem.kernel))
-        for buffer, layout in ((Buffer.A, task.a), (Buffer.B, task.b), (Buffer.OUT, task.out))
-    )
+    def padded(buffer: Buffer, layout: Layout) -> View:
+        return View.of(buffer, layout, task.dtype).with_axes(1, rank - len(task.problem.kernel))
+
+    a, b, out = map(padded, (Buffer.A, Buffer.B, Buffer.OUT), (task.a, task.b, task.out))
     roles = {"forward": (a, b, out), "dgrad": (out, b, a), "wgrad": (a, out, b)}
     x, weights, y = roles[task.conv_pass]
     groups = task.problem.groups
     bias = task.bias and View.of(Buffer.BIAS, task.bias, task.dtype).split(0, groups)
-    return Operands(x.split(-1, groups), weights.split(0, groups), y.split(-1, groups), bias)
+    residual = task.residual and padded(Buffer.RESIDUAL, task.residual).split(-1, groups)
+    return Operands(
+        x.split(-1, groups), weights.split(0, groups), y.split(-1, groups), bias, residual
+    )
 
 
 def axis_options(problem: ConvProblem, rank: int) -> list[tuple[int, int, int, int, int]]:

@@ -29,7 +29,7 @@ def torch_sides(job: OperationJob, prepared: PreparedJob, place: str) -> dict[st
     a, b = (_tensor(array, job, place) for array in prepared.inputs[:2])
     if not isinstance(problem := job.problem, ConvProblem):
         return {"matmul": Side(functools.partial(torch.matmul, a, b))}
-    bias = _tensor(prepared.inputs[2], job, place) if job.bias else None
+    bias = _tensor(prepared.inputs[2][0], job, place) if job.bias else None
     return {
         name: _convolution(job.operation, problem, a, b, bias, layout)
         for name, layout in (("channels_last", _channels_last), ("channels_first", _channels_first))

@@ -9,21 +9,30 @@ import contextlib
 import functools
 import os
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from rudatune import Unsupported, get_device
 from rudatune.devices.arrays.numpy_arrays import NUMPY
 from rudatune.fork_guard import imported
-from rudatune.kernels.cpu.host import Host, Kernel, Planner, l2_bytes, native_target
+from rudatune.kernels.cpu.host import NO_EPILOGUE, Host, Kernel, Planner, l2_bytes, native_target
+from rudatune.kernels.cpu.panels import Panels, panels_of
 from rudatune.kernels.cpu.parallel.openmp import find_openmp
 from rudatune.kernels.tasks import ConvTask, MatmulTask
 from rudatune.settings import on_change, resolve
 
 _CACHED_PLANS = 256
 
-_address = NUMPY.address
+_numpy_address = NUMPY.address
+
+
+class Planned(NamedTuple):
+    """All that a candidate needs to run one task."""
+
+    kernel: Kernel
+    panels: Panels | None  # the form in which it reads packed weights
+    allocate: Any  # for a convolution of tensors: makes the result
 
 
 def plan_named(name: str, /, *arguments: Any, **config: Any) -> Kernel:
@@ -61,19 +70,29 @@ def host_for(torch_threads: int) -> Host:
     return host._replace(threads=threads, openmp=openmp)
 
 
-def run_conv(
-    planner: Planner, a: Any, b: Any, bias: Any, out: Any, task: ConvTask, stream: int
-) -> None:
-    if isinstance(out, np.ndarray):
-        addend = 0 if bias is None else _address(bias)
-        kernel_for(planner, task)(_address(a), _address(b), addend, _address(out))
-    else:
-        kernel = kernel_for(planner, task, sys.modules["torch"].get_num_threads())
-        kernel(a.data_ptr(), b.data_ptr(), 0 if bias is None else bias.data_ptr(), out.data_ptr())
-
-
-def run_matmul(planner: Planner, a: Any, b: Any, out: Any, task: Any, stream: int) -> None:
-    run_conv(planner, a, b, None, out, task, stream)
+def run_kernel(
+    planner: Planner, a: Any, b: Any, epilogue: Any, out: Any, task: Any, stream: int
+) -> Any:
+    """With a planner bound, this is a candidate."""
+    result, address, threads = None, _numpy_address, 0
+    if not isinstance(a, np.ndarray):
+        torch = sys.modules["torch"]
+        address, threads = torch.Tensor.data_ptr, torch.get_num_threads()
+    kernel, panels, allocate = kernel_for(planner, task, threads)
+    if out is None:
+        result = out = allocate(a, 0)
+    out_at, addresses = address(out), NO_EPILOGUE
+    if epilogue is not None:
+        bias, residual = epilogue
+        addresses = (
+            0 if bias is None else address(bias),
+            0 if residual is None else address(residual),
+        )
+    if task.in_place:
+        addresses = addresses[0], out_at
+    b, b_at = b.form(panels) if task.packed else (b, address(b))  # `b` keeps the form alive
+    kernel(address(a), b_at, addresses, out_at)
+    return result
 
 
 def compile_ahead(planner: Planner, task: ConvTask | MatmulTask) -> None:
@@ -83,9 +102,12 @@ def compile_ahead(planner: Planner, task: ConvTask | MatmulTask) -> None:
 
 
 @functools.lru_cache(maxsize=_CACHED_PLANS)
-def kernel_for(planner: Planner, task: ConvTask | MatmulTask, torch_threads: int = 0) -> Kernel:
+def kernel_for(planner: Planner, task: ConvTask | MatmulTask, torch_threads: int = 0) -> Planned:
     """Cached until the settings change, since they take too long to read on every call."""
-    return _plan(planner, task, host_for(torch_threads))
+    kernel, allocate = _plan(planner, task, host_for(torch_threads)), None
+    if torch_threads and isinstance(task, ConvTask):
+        allocate = imported("rudatune.ops.tensors").result_allocator(task)
+    return Planned(kernel, panels_of(kernel), allocate)
 
 
 on_change(kernel_for.cache_clear)
@@ -101,5 +123,5 @@ def _plan(planner: Planner, task: ConvTask | MatmulTask, host: Host) -> Kernel:
         return functools.partial(_refuse, refusal.reason)
 
 
-def _refuse(reason: str, *addresses: int) -> None:
+def _refuse(reason: str, *addresses: object) -> None:
     raise Unsupported(reason)

@@ -18,13 +18,13 @@ from rudatune.kernels.cpu.limits import (
 )
 from rudatune.kernels.cpu.staging import compute_type, plan_staged_conv
 from rudatune.kernels.tasks import ITEMSIZE, ConvPass, ConvProblem, ConvTask, dense
-from rudatune.ops.cpu.candidates import compile_ahead, plan_named, run_conv
+from rudatune.ops.cpu.candidates import compile_ahead, plan_named, run_kernel
 from rudatune.ops.cpu.tiles import Candidate, rank_tiles, tile_configs
-from rudatune.ops.keys import ConvKey, conv_key
+from rudatune.ops.keys import ConvKey, conv_key, is_packed
 
 
 @functools.cache
-def conv_tunables(conv_pass: ConvPass) -> TunableSet[Any, None, *tuple[Any, ...]]:
+def conv_tunables(conv_pass: ConvPass) -> TunableSet[Any, Any, *tuple[Any, ...]]:
     families: list[tuple[str, str, list[dict[str, int]]]] = [
         ("implicit_gemm", "gemm.implicit_gemm:plan_implicit_gemm", tile_configs()),
         ("depthwise", "depthwise.plans:plan_depthwise", []),
@@ -41,9 +41,9 @@ def conv_tunables(conv_pass: ConvPass) -> TunableSet[Any, None, *tuple[Any, ...]
         families.append(("blas_col2im", "gemm.col2im:plan_blas_col2im", []))
 
     fallback = functools.partial(plan_named, "fallback:plan_conv_fallback")
-    tunables: TunableSet[Any, None, *tuple[Any, ...]] = TunableSet(
+    tunables: TunableSet[Any, Any, *tuple[Any, ...]] = TunableSet(
         conv_key, name=f"cpu.{conv_pass}", read_only=(0, 1, 2)
-    ).with_(Tunable("fallback", functools.partial(run_conv, fallback)))
+    ).with_(Tunable("fallback", functools.partial(run_kernel, fallback)))
     for name, plan, configs in families:
         make, prepare = functools.partial(_make, plan), functools.partial(_prepare, plan, conv_pass)
         if configs:
@@ -54,11 +54,14 @@ def conv_tunables(conv_pass: ConvPass) -> TunableSet[Any, None, *tuple[Any, ...]
 
 
 def _planner(plan: str, config: dict[str, Any]) -> Planner:
-    return functools.partial(plan_staged_conv, functools.partial(plan_named, plan, **config))
+    staged = functools.partial(plan_staged_conv, functools.partial(plan_named, plan, **config))
+    if plan.endswith("implicit_gemm"):
+        return functools.partial(plan_named, "gemm.planes:plan_by_planes_or", staged, **config)
+    return staged
 
 
-def _make(plan: str, **config: Any) -> Callable[..., None]:
-    return functools.partial(run_conv, _planner(plan, config))
+def _make(plan: str, **config: Any) -> Callable[..., Any]:
+    return functools.partial(run_kernel, _planner(plan, config))
 
 
 def _prepare(plan: str, conv_pass: ConvPass, key: ConvKey, **config: Any) -> None:
@@ -80,7 +83,7 @@ def _prepare(plan: str, conv_pass: ConvPass, key: ConvKey, **config: Any) -> Non
     by_pass = {"forward": (x, weights, y), "dgrad": (y, weights, x), "wgrad": (x, y, weights)}
     a, b, out = by_pass[conv_pass]
     task = ConvTask(
-        conv_pass=conv_pass, problem=problem, dtype=dtype, tf32=False, a=a, b=b, bias=None, out=out
+        conv_pass=conv_pass, problem=problem, dtype=dtype, tf32=False, a=a, b=b, out=out
     )
     compile_ahead(_planner(plan, config), task)
 
@@ -94,7 +97,8 @@ def _heuristic(
     c_in, c_out = key.in_channels // key.groups, key.out_channels // key.groups
     taps = math.prod(key.kernel)
     columns = {"forward": c_out, "dgrad": c_in, "wgrad": taps * c_in}[conv_pass]
-    implicit = rank_tiles(family("implicit_gemm"), columns, key.dtype)[:2]
+    # Packed weights get one tile, so that one form of them serves every size of input.
+    implicit = rank_tiles(family("implicit_gemm"), columns, key.dtype)[: 1 if is_packed(key) else 2]
     col2im = [*family("gemm_col2im"), *family("blas_col2im")] if taps > 1 and c_in <= 16 else []
     winograd = family("winograd") if _winograd_applies(key, min(c_in, c_out)) else []
 

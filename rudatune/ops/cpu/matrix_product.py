@@ -14,9 +14,9 @@ from rudatune.kernels.cpu.host import Planner
 from rudatune.kernels.cpu.limits import MAX_STREAMED_ROWS
 from rudatune.kernels.cpu.staging import compute_type
 from rudatune.kernels.tasks import ITEMSIZE, Layout, MatmulTask, dense
-from rudatune.ops.cpu.candidates import compile_ahead, current_host, plan_named, run_matmul
+from rudatune.ops.cpu.candidates import compile_ahead, current_host, plan_named, run_kernel
 from rudatune.ops.cpu.tiles import Candidate, rank_tiles, tile_configs
-from rudatune.ops.keys import MatmulKey, Order, matmul_key
+from rudatune.ops.keys import MatmulKey, Order, is_packed, matmul_key
 from rudatune.settings import on_change
 
 SKINNY = 256  # beyond this many rows and columns, swapping the operands gains nothing
@@ -36,7 +36,7 @@ def matmul_tunables() -> TunableSet[Any, None, *tuple[Any, ...]]:
     ]
     tunables: TunableSet[Any, None, *tuple[Any, ...]] = (
         TunableSet(matmul_key, name="cpu.matmul", read_only=(0, 1))
-        .with_(Tunable("fallback", functools.partial(run_matmul, _FALLBACK)))
+        .with_(Tunable("fallback", functools.partial(run_kernel, _FALLBACK)))
         .with_(Tunable("blas", _blas))
     )
     for name, configs in (("gemm", gemms), ("streamed", streams)):
@@ -62,15 +62,21 @@ def _numpy_matmul() -> Callable[[Any, Any, Any], object]:
 on_change(_numpy_matmul.cache_clear)
 
 
-def _blas(a: Any, b: Any, out: Any, task: MatmulTask, stream: int) -> None:
-    if type(a) is type(b) is type(out) is np.ndarray and out.itemsize >= 4:
+def _blas(a: Any, b: Any, epilogue: Any, out: Any, task: MatmulTask, stream: int) -> None:
+    if (
+        type(a) is type(b) is type(out) is np.ndarray
+        and out.itemsize >= 4
+        and not task.has_epilogue
+    ):
         _numpy_matmul()(a, b, out)  # new views would double the time of a small call
     else:
-        run_matmul(_BLAS if ITEMSIZE[task.dtype] >= 4 else _STAGED_BLAS, a, b, out, task, stream)
+        run_kernel(
+            _BLAS if ITEMSIZE[task.dtype] >= 4 else _STAGED_BLAS, a, b, epilogue, out, task, stream
+        )
 
 
 def _make(plan: str, **config: Any) -> Callable[..., None]:
-    return functools.partial(run_matmul, _planner(plan, **config))
+    return functools.partial(run_kernel, _planner(plan, **config))
 
 
 def _prepare(plan: str, key: MatmulKey, **config: Any) -> None:
@@ -102,4 +108,6 @@ def _heuristic(key: MatmulKey, tunables: Sequence[Candidate]) -> Iterator[Candid
             fitting = [t for t in family("streamed", swap) if t.meta["rows"] >= min(rows, 4)]
             yield from fitting[:3]
         if swap == (key.out_order == "column") or min(rows, columns) <= SKINNY:
-            yield from rank_tiles(family("gemm", swap), columns, key.dtype)[:2]
+            # Packed weights get one tile, so that one form of them serves every number of rows.
+            count = 1 if is_packed(key) and not swap else 2
+            yield from rank_tiles(family("gemm", swap), columns, key.dtype)[:count]

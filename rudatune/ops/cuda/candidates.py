@@ -10,6 +10,7 @@ from typing import Any
 
 from rudatune import Device, Unsupported
 from rudatune.devices.arrays import adapter_for
+from rudatune.fork_guard import imported
 from rudatune.kernels.cuda.compiler import Variant, cached_cubin
 from rudatune.kernels.cuda.launcher import Launcher
 from rudatune.kernels.cuda.plans import Gpu, LaunchPlan
@@ -19,9 +20,8 @@ from rudatune.settings import resolve
 _CACHED_PLANS = 512
 
 Planner = Callable[[Any], LaunchPlan]  # takes a task
-ConvCandidate = Callable[[Any, Any, Any, Any, ConvTask, int], None]
-MatmulCandidate = Callable[[Any, Any, Any, MatmulTask, int], None]
-_Enqueue = Callable[[Any, Any, Any, Any, int], None]  # takes a, b, bias, out and the stream
+Candidate = Callable[[Any, Any, Any, Any, Any, int], Any]
+_Enqueue = Callable[[Any, Any, Any, Any, int], Any]  # takes a, b, epilogue, out and the stream
 
 _launcher = functools.cache(Launcher)
 
@@ -49,18 +49,11 @@ def compile_ahead(variant_of: Callable[[], Variant]) -> None:
         cached_cubin(variant_of(), _cubin_folder())
 
 
-def run_conv(
-    index: int, planner: Planner, a: Any, b: Any, bias: Any, out: Any, task: ConvTask, stream: int
-) -> None:
-    """With a device's index and a planner bound, this is a `ConvCandidate`."""
-    _enqueuer(index, planner, task)(a, b, bias, out, stream)
-
-
-def run_matmul(
-    index: int, planner: Planner, a: Any, b: Any, out: Any, task: MatmulTask, stream: int
-) -> None:
-    """With a device's index and a planner bound, this is a `MatmulCandidate`."""
-    _enqueuer(index, planner, task)(a, b, None, out, stream)
+def run_kernel(
+    index: int, planner: Planner, a: Any, b: Any, epilogue: Any, out: Any, task: Any, stream: int
+) -> Any:
+    """With a device's index and a planner bound, this is a `Candidate`."""
+    return _enqueuer(index, planner, task)(a, b, epilogue, out, stream)
 
 
 @functools.lru_cache(maxsize=_CACHED_PLANS)
@@ -74,16 +67,31 @@ def _enqueuer(index: int, planner: Planner, task: ConvTask | MatmulTask) -> _Enq
     launcher = _launcher(index)
     run, workspace_bytes = launcher.load(plan, _cubin_folder()), plan.workspace_bytes
 
-    def enqueue(a: Any, b: Any, bias: Any, out: Any, stream: int) -> None:
+    def enqueue(a: Any, b: Any, epilogue: Any, out: Any, stream: int) -> Any:
+        result = None
+        if out is None:
+            result = out = imported("rudatune.ops.tensors").result_allocator(task)(a, stream)
+        if task.packed:
+            b = b.plain()
         adapter: Any = adapter_for(out)
         address = adapter.address
-        addresses = address(a), address(b), 0 if bias is None else address(bias), address(out)
+        out_at, bias_at, residual_at = address(out), 0, 0
+        if epilogue is not None:
+            bias_at, residual_at = (0 if each is None else address(each) for each in epilogue)
+        addresses = (
+            address(a),
+            address(b),
+            bias_at,
+            out_at if task.in_place else residual_at,
+            out_at,
+        )
         # PyTorch's allocator follows streams and graphs, and may hold all of the free memory.
         if workspace_bytes and (adapter.library == "torch" or not launcher.has_pool):
             workspace = adapter.allocate(out, workspace_bytes, stream)
             run((*addresses, address(workspace)), stream)
         else:
             run(addresses, stream)
+        return result
 
     return enqueue
 
@@ -95,7 +103,7 @@ def _refuse(reason: str, *_: object) -> None:
 def _require_aligned_elements(task: ConvTask | MatmulTask) -> None:
     """A misaligned load, as from a packed record's field, faults and loses the CUDA context."""
     size = ITEMSIZE[task.dtype]
-    layouts: list[Layout | None] = [task.a, task.b, getattr(task, "bias", None), task.out]
+    layouts: list[Layout | None] = [task.a, task.b, task.bias, task.residual, task.out]
     for shape, strides, pointer_align in filter(None, layouts):
         steps = [stride for length, stride in zip(shape, strides, strict=True) if length > 1]
         if any(step % size for step in (2**pointer_align, *steps)):

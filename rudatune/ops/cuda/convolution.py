@@ -23,7 +23,7 @@ from rudatune.kernels.cuda.parameters import ceil_div, round_up
 from rudatune.kernels.cuda.plans import Gpu
 from rudatune.kernels.tasks import ConvPass
 from rudatune.ops.cuda import candidates
-from rudatune.ops.cuda.candidates import ConvCandidate, compile_ahead, gpu_of, set_tolerance
+from rudatune.ops.cuda.candidates import Candidate, compile_ahead, gpu_of, set_tolerance
 from rudatune.ops.cuda.ranking import shortlist
 from rudatune.ops.keys import ConvKey, conv_key
 
@@ -34,7 +34,7 @@ _EIGHTHS = (8, 7, 6, 5)
 
 def conv_tunables(
     device: Device, conv_pass: ConvPass, tf32: bool = False
-) -> TunableSet[Any, None, *tuple[Any, ...]]:
+) -> TunableSet[Any, Any, *tuple[Any, ...]]:
     gpu = gpu_of(device)
     spaces = {name: Space.of(map(attrs.asdict, tiles)) for name, tiles in TILES.items()}
     spaces["depthwise"] = Space({"strip": STRIPS})
@@ -43,7 +43,7 @@ def conv_tunables(
         conv_candidate(device, "fallback"),
         prepare=functools.partial(prepare_conv, gpu, conv_pass, "fallback"),
     )
-    tunables: TunableSet[Any, None, *tuple[Any, ...]] = TunableSet(
+    tunables: TunableSet[Any, Any, *tuple[Any, ...]] = TunableSet(
         conv_key,
         name=f"cuda.{conv_pass}{'.tf32' * tf32}",
         read_only=(0, 1, 2),
@@ -56,7 +56,7 @@ def conv_tunables(
     return tunables.with_heuristic(functools.partial(_heuristic, gpu, conv_pass))
 
 
-def conv_candidate(device: Device, name: str, /, **config: int) -> ConvCandidate:
+def conv_candidate(device: Device, name: str, /, **config: int) -> Candidate:
     """The candidate `name[config]`. It runs whichever pass its task names."""
     gpu = gpu_of(device)
     if name == "fallback":
@@ -65,7 +65,7 @@ def conv_candidate(device: Device, name: str, /, **config: int) -> ConvCandidate
         planner = functools.partial(plan_depthwise, gpu, config["strip"])
     else:
         planner = functools.partial(plan_conv, gpu, gemm_config(name, Tile(**config)))
-    return functools.partial(candidates.run_conv, device.index, planner)
+    return functools.partial(candidates.run_kernel, device.index, planner)
 
 
 def prepare_conv(gpu: Gpu, conv_pass: ConvPass, name: str, key: ConvKey, /, **config: int) -> None:

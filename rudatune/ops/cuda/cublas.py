@@ -13,9 +13,12 @@ import threading
 from contextlib import ExitStack
 from typing import Any
 
+import attrs
+
 from rudatune import Unsupported
 from rudatune.devices.arrays import adapter_for
-from rudatune.kernels.tasks import MatmulTask
+from rudatune.kernels.tasks import BOUNDS, ITEMSIZE, MatmulTask
+from rudatune.ops.torch_candidate import finish_in_torch
 from rudatune.ops.torch_precision import own_precision
 
 _REDUCTION_FLAGS = {
@@ -26,13 +29,54 @@ _flags_lock = threading.Lock()
 _thread = threading.local()
 
 
-def cublas(a: Any, b: Any, out: Any, task: MatmulTask, stream: int) -> None:
+def cublas(a: Any, b: Any, epilogue: Any, out: Any, task: MatmulTask, stream: int) -> None:
     adapter: Any = adapter_for(out)
     multiply = {"torch": multiply_in_torch, "cupy": multiply_in_cupy}.get(adapter.library)
     if multiply is None:
         raise Unsupported(f"{adapter.library} does not offer cuBLAS; PyTorch and CuPy do")
+    if task.packed:
+        b = b.plain()
     with adapter.on_stream(out, stream):
-        multiply(a, b, out, task)
+        if not task.has_epilogue:
+            multiply(a, b, out, task)
+            return
+        bias, residual = epilogue or (None, None)
+        fuse = fuse_in_torch if adapter.library == "torch" else fuse_in_cupy
+        fuse(a, b, (bias, out if task.in_place else residual), out, task)
+
+
+def _sums_of(task: MatmulTask) -> MatmulTask:
+    """The product before the epilogue. Of 16 bits, it is made in float32, to be rounded once."""
+    if ITEMSIZE[task.dtype] > 2:
+        return task
+    return attrs.evolve(task, dtype="float32", tf32=True)  # tf32 holds a 16-bit operand exactly
+
+
+def fuse_in_torch(a: Any, b: Any, addends: tuple[Any, Any], out: Any, task: MatmulTask) -> None:
+    torch, product = sys.modules["torch"], _sums_of(task)
+    dtype = getattr(torch, product.dtype)
+    with torch.no_grad():
+        is_apart = task.in_place or dtype != out.dtype
+        sums = out.new_empty(out.shape, dtype=dtype) if is_apart else out
+        multiply_in_torch(a.to(dtype), b.to(dtype), sums, product)
+        finish_in_torch(sums, *addends, task)
+        if is_apart:
+            out.copy_(sums)
+
+
+def fuse_in_cupy(a: Any, b: Any, addends: tuple[Any, Any], out: Any, task: MatmulTask) -> None:
+    cupy, product = sys.modules["cupy"], _sums_of(task)
+    dtype = product.dtype
+    sums = cupy.empty(out.shape, dtype)
+    multiply_in_cupy(a.astype(dtype, copy=False), b.astype(dtype, copy=False), sums, product)
+    for addend in addends:
+        if addend is not None:
+            sums += addend.astype(dtype, copy=False)
+    if task.activation == "silu":
+        sums /= 1 + cupy.exp(-sums)
+    elif task.activation:
+        cupy.clip(sums, *BOUNDS[task.activation], out=sums)
+    out[...] = sums.astype(out.dtype, copy=False)
 
 
 def multiply_in_torch(a: Any, b: Any, out: Any, task: MatmulTask) -> None:

@@ -22,7 +22,7 @@ from rudatune.kernels.cuda.plans import Gpu
 from rudatune.kernels.cuda.skinny import ROWS, Skinny, plan_skinny
 from rudatune.kernels.tasks import DType
 from rudatune.ops.cuda import candidates
-from rudatune.ops.cuda.candidates import MatmulCandidate, compile_ahead, gpu_of, set_tolerance
+from rudatune.ops.cuda.candidates import Candidate, compile_ahead, gpu_of, set_tolerance
 from rudatune.ops.cuda.cublas import cublas
 from rudatune.ops.cuda.ranking import shortlist
 from rudatune.ops.keys import MatmulKey, matmul_key
@@ -52,7 +52,7 @@ def matmul_tunables(
     return tunables.with_heuristic(functools.partial(_heuristic, gpu))
 
 
-def gemm_pool(device: Device) -> list[Tunable[MatmulCandidate]]:
+def gemm_pool(device: Device) -> list[Tunable[Candidate]]:
     """Every tile and pipeline of the main loop. Beside the tile's fields, each `meta` holds:
 
     - `loader` and `multiplier`;
@@ -84,7 +84,7 @@ def prepare_matmul(gpu: Gpu, name: str, key: MatmulKey, /, **config: int) -> Non
 
 def _tunable(
     device: Device, name: str, config: dict[str, int], notes: dict[str, Any]
-) -> Tunable[MatmulCandidate]:
+) -> Tunable[Candidate]:
     """Named like a member of a `Space`, which could not carry the extra `notes` in `meta`."""
     gpu = gpu_of(device)
     if name == "fallback":
@@ -96,7 +96,7 @@ def _tunable(
     label = ",".join(f"{field}={value}" for field, value in config.items())
     return Tunable(
         f"{name}[{label}]" if config else name,
-        functools.partial(candidates.run_matmul, device.index, planner),
+        functools.partial(candidates.run_kernel, device.index, planner),
         meta=config | notes,
         prepare=functools.partial(prepare_matmul, gpu, name, **config),
     )

@@ -90,7 +90,7 @@ def conv_task(conv_pass, conv, precision):
 def execute(plan, a, b, bias, out):
     """Fills `out`, and checks that the rest of the memory that it is a view of stays as it was."""
     run = launcher().load(plan, resolve().cache_folder / "kernels" / "cuda")
-    views = a, b, bias, out
+    views = a, b, bias, None, out
     hosts = [None if view is None else owner(view).ravel("K").view(np.uint8) for view in views]
     copies = [None if host is None else cuda.to_device(host) for host in hosts]
     addresses = [

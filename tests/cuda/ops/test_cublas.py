@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 from rudatune import Unsupported, ops
-from rudatune.ops.cuda.cublas import multiply_in_cupy, multiply_in_torch
+from rudatune.kernels.tasks import MatmulTask, dense
+from rudatune.ops.cuda.cublas import fuse_in_torch, multiply_in_cupy, multiply_in_torch
 from rudatune.testing import each_candidate
-from tests.answers import assert_close, random
+from tests.answers import EPILOGUES, assert_close, finished, random
 
 A, B = random((2, 5, 7), "float32"), random((7, 3), "float32")
 WANT = A.astype(float) @ B.astype(float)
@@ -77,6 +78,29 @@ def test_a_tf32_product_leaves_the_flag_inheriting_or_not(torch, request, own, l
         assert flags.fp32_precision == "ieee"
     with torch.backends.flags(fp32_precision="tf32"):
         assert flags.fp32_precision == later
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_the_epilogue_follows_pytorchs_product_and_rounds_once(torch, dtype):
+    a, b, bias, addend = (random(shape, dtype) for shape in [(5, 7), (7, 6), (6,), (5, 6)])
+    layout = dense((5, 6), a.itemsize)
+    for has_bias, residual, activation in EPILOGUES:
+        sizes = {"batch": (), "m": 5, "n": 6, "k": 7, "a": layout, "b": layout, "out": layout}
+        fused = MatmulTask(
+            **sizes, dtype=dtype, tf32=False, activation=activation, in_place=residual == "in place"
+        )
+        out = torch.tensor(addend)
+        given = {None: None, "apart": torch.tensor(addend), "in place": out}[residual]
+        fuse_in_torch(
+            torch.tensor(a),
+            torch.tensor(b),
+            (torch.tensor(bias) if has_bias else None, given),
+            out,
+            fused,
+        )
+        sums = a.astype(float) @ b.astype(float)
+        want = finished(sums, bias if has_bias else None, addend if residual else None, activation)
+        np.testing.assert_allclose(out.numpy(), want, np.finfo(dtype).eps / 2, 1e-5)
 
 
 def test_a_split_sum_of_float16_is_added_in_float32_and_the_flag_is_put_back(torch, monkeypatch):

@@ -41,11 +41,20 @@ class Int:
     def __gt__(self, other: Int | int) -> Any:
         return self.builder.icmp_signed(">", self.value, _raw(other))
 
+    def __lshift__(self, bits: Int | int) -> Int:
+        return Int(self.builder, self.builder.shl(self.value, _raw(bits)))
+
+    def __or__(self, other: Int | int) -> Int:
+        return Int(self.builder, self.builder.or_(self.value, _raw(other)))
+
     def is_set(self) -> Any:
         return self.builder.icmp_signed("!=", self.value, _I64(0))
 
     def at_most(self, limit: Int | int) -> Int:
         return Int(self.builder, self.builder.select(self < limit, self.value, _raw(limit)))
+
+    def at_least(self, limit: Int | int) -> Int:
+        return Int(self.builder, self.builder.select(self > limit, self.value, _raw(limit)))
 
 
 def _raw(number: Int | int) -> Any:
@@ -116,6 +125,20 @@ class Code:
         builder.position_at_end(end)
 
     @contextlib.contextmanager
+    def each_item(self, counter: Int, count: Int) -> Iterator[Int]:
+        """Loops over the numbers below `count` that this thread takes from a shared counter."""
+        builder = self._builder
+        test, body, end = (builder.append_basic_block() for _ in range(3))
+        builder.branch(test)
+        builder.position_at_end(test)
+        index = self.atomically("add", counter, 1)
+        builder.cbranch(index < count, body, end)
+        builder.position_at_end(body)
+        yield index
+        builder.branch(test)
+        builder.position_at_end(end)
+
+    @contextlib.contextmanager
     def when(self, *conditions: Any) -> Iterator[None]:
         all_hold = conditions[0]
         for condition in conditions[1:]:
@@ -129,6 +152,13 @@ class Code:
         """`table[index]`, from a table of 64-bit numbers."""
         pointer = self._pointer(table, index * WORD, _I64)
         return Int(self._builder, self._builder.load(pointer, align=WORD))
+
+    def atomically(self, operation: str, address: Int, operand: Int | int) -> Int:
+        """Applies one of LLVM's `atomicrmw` operations to a word. Returns its earlier value."""
+        word = self._pointer(address, 0, _I64)
+        return Int(
+            self._builder, self._builder.atomic_rmw(operation, word, _raw(operand), "monotonic")
+        )
 
     def load(self, address: Int, offset: Int | int = 0, *, lanes: int = 0) -> Vector:
         pointer = self._pointer(address, offset, ir.VectorType(self._float, lanes or self.lanes))
@@ -180,6 +210,15 @@ class Code:
     def multiply(self, left: Vector, right: Vector) -> Vector:
         return self._builder.fmul(left, right)
 
+    def divide(self, left: Vector, right: Vector) -> Vector:
+        return self._builder.fdiv(left, right)
+
+    def clamp(self, vector: Vector, low: Vector, high: Vector) -> Vector:
+        """A NaN stays."""
+        builder = self._builder
+        vector = builder.select(builder.fcmp_ordered("<", vector, low), low, vector)
+        return builder.select(builder.fcmp_ordered(">", vector, high), high, vector)
+
     def multiply_add(self, left: Vector, right: Vector, addend: Vector) -> Vector:
         # Unlike llvm.fma, this does not become a library call where the processor has no FMA.
         return self._call(f"llvm.fmuladd.{self._suffix}", addend.type, left, right, addend)
@@ -188,6 +227,32 @@ class Code:
         """Lanes of `left` and `right`, numbered as if the two lay end to end."""
         order = ir.Constant(ir.VectorType(_I32, len(picks)), list(picks))
         return self._builder.shuffle_vector(left, right, order)
+
+    # The floats' bits
+
+    def shift_bits_left(self, vector: Vector, count: int) -> Vector:
+        bits = self._bits(vector)
+        shifted = self._builder.shl(bits, ir.Constant(bits.type, [count] * self.lanes))
+        return self._builder.bitcast(shifted, vector.type)
+
+    def larger_magnitude(self, magnitude: Vector, vector: Vector) -> Vector:
+        """Of `magnitude` and `abs(vector)`. A NaN counts as the largest."""
+        left = self._bits(magnitude)
+        right = self._bits(self._call(f"llvm.fabs.{self._suffix}", vector.type, vector))
+        larger = self._builder.select(self._builder.icmp_signed(">", left, right), left, right)
+        return self._builder.bitcast(larger, vector.type)
+
+    def largest_bits(self, magnitudes: Vector) -> Int:
+        """The bits of the largest lane."""
+        bits = self._bits(magnitudes)
+        name = f"llvm.vector.reduce.smax.v{self.lanes}i{8 * self.itemsize}"
+        return Int(
+            self._builder, self._builder.zext(self._call(name, bits.type.element, bits), _I64)
+        )
+
+    def _bits(self, vector: Vector) -> Any:
+        kind = ir.VectorType(ir.IntType(8 * self.itemsize), self.lanes)
+        return self._builder.bitcast(vector, kind)
 
     @property
     def _suffix(self) -> str:

@@ -18,7 +18,16 @@ from rudatune.kernels.cpu.codegen.simd import WORD, Code
 from rudatune.kernels.cpu.gemm.conv_maps import pixels
 from rudatune.kernels.cpu.gemm.gather import list_rows
 from rudatune.kernels.cpu.gemm.matrix import MATRIX, record_type
-from rudatune.kernels.cpu.host import Host, Kernel, Planner, ceil_div, even_block
+from rudatune.kernels.cpu.host import (
+    NO_EPILOGUE,
+    Epilogue,
+    Host,
+    Kernel,
+    Planner,
+    ceil_div,
+    even_block,
+)
+from rudatune.kernels.cpu.panels import panels_of, reading
 from rudatune.kernels.cpu.parallel.launch import Launch
 from rudatune.kernels.cpu.parallel.partition import Dimension, split_work, useful_threads
 from rudatune.kernels.cpu.staging import check_workspace
@@ -97,27 +106,28 @@ def plan_multiplier(plan_plain: Planner, task: ConvTask, host: Host) -> Kernel:
 
     kernels = {images: planned(images) for images in {chunk, problem.batch % chunk} - {0}}
 
-    def run(a: int, b: int, bias: int, out: int) -> None:
+    def run(a: int, b: int, epilogue: Epilogue, out: int) -> None:
+        bias, residual = epilogue
         memory = aligned_empty((chunk, *image_shape), dtype)
         buffer = memory.ctypes.data
         for first in range(0, problem.batch, chunk):
             kernel, repeat = kernels[min(chunk, problem.batch - first)]
             a_at, out_at = a + first * task.a.strides[0], out + first * task.out.strides[0]
             if is_dgrad:
-                kernel(a_at, b, 0, buffer)
-                repeat(out_at, 0, 0, buffer)
+                kernel(a_at, b, NO_EPILOGUE, buffer)
+                repeat(out_at, 0, NO_EPILOGUE, buffer)
                 continue
-            repeat(a_at, 0, 0, buffer)
+            repeat(a_at, 0, NO_EPILOGUE, buffer)
             if task.conv_pass == "forward":
-                kernel(buffer, b, bias, out_at)
+                kernel(buffer, b, (bias, residual and residual + out_at - out), out_at)
                 continue
             total = view_of(out, task.out, task.dtype)
             earlier = total.copy() if first else 0
-            kernel(buffer, b + first * task.b.strides[0], 0, out)
+            kernel(buffer, b + first * task.b.strides[0], NO_EPILOGUE, out)
             with np.errstate(all="ignore"):
                 total += earlier
 
-    return run
+    return reading(panels_of(kernels[chunk][0]), run)
 
 
 def _plan_repeats(x: Layout, task: ConvTask, host: Host) -> Kernel:
@@ -144,7 +154,7 @@ def _repeat_items(
     counter: int,
     x: int,
     b: int,
-    bias: int,
+    epilogue: int,
     buffer: int,
     rows: int,
 ) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import attrs
 
+from rudatune.kernels.cpu.activation import clamp_all
 from rudatune.kernels.cpu.codegen.simd import WORD, Code, Int, Variable, Vector
 from rudatune.kernels.cpu.host import CACHE_LINE
 
@@ -19,6 +20,7 @@ class SlideAlongRow:
 
     `lines` has, for each source row that is not padding, a table of its pixels' addresses and the
     offset of its weights. The weights are `[strip of channels][tap][member of a group][lane]`.
+    `residuals` is a table like `outs`, or 0.
     """
 
     itemsize: int
@@ -29,12 +31,11 @@ class SlideAlongRow:
     stencil: Stencil
     window_step: int
     sources_per_result: float
-    arguments = 10
+    arguments = 12
 
     def emit(self, code: Code) -> None:
-        lines, line_count, outs, tiles, channels, weights, strip_step, bias, *next_rows = (
-            code.arguments
-        )
+        lines, line_count, outs, tiles, channels, weights, strip_step = code.arguments[:7]
+        bias, residuals, bounds, *next_rows = code.arguments[7:]
         cursors = [code.variable(address) for address in next_rows]
         strip_bytes = self.vectors * code.vector_bytes
         with code.loop(0, tiles) as tile:
@@ -57,6 +58,13 @@ class SlideAlongRow:
                     window = code.entry(lines, line * 2) + tile * (self.window_step * WORD)
                     taps = own_weights + code.entry(lines, line * 2 + 1)
                     self._add_line(code, sums, window, taps, column, last)
+                with code.when(residuals.is_set()):
+                    for pixel in range(self.pixels):
+                        residual = code.entry(residuals, tile * self.pixels + pixel) + column
+                        for j, by_pixel in enumerate(sums):
+                            addend = code.load_first(last, residual, j * code.vector_bytes)
+                            by_pixel[pixel].set(code.add(by_pixel[pixel].get(), addend))
+                clamp_all(code, bounds, (total for by_pixel in sums for total in by_pixel))
                 for pixel in range(self.pixels):
                     out = code.entry(outs, tile * self.pixels + pixel) + column
                     for j, by_pixel in enumerate(sums):

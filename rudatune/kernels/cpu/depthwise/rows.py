@@ -9,13 +9,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rudatune.errors import Unsupported
+from rudatune.kernels.cpu.activation import BIAS, CLAMP, RESIDUAL, SILU, activation_words
 from rudatune.kernels.cpu.codegen.compiler import compiled_part, routine_address
 from rudatune.kernels.cpu.codegen.intrinsics import call, fetch_and_increment, table_at
 from rudatune.kernels.cpu.codegen.simd import WORD
 from rudatune.kernels.cpu.depthwise.routines import SlideAlongRow
 from rudatune.kernels.cpu.gemm.matrix import record_type
 from rudatune.kernels.cpu.gemm.packing import TransposeRows
-from rudatune.kernels.cpu.host import CACHE_LINE, Host, Kernel, ceil_div, round_up
+from rudatune.kernels.cpu.host import CACHE_LINE, Epilogue, Host, Kernel, ceil_div, round_up
+from rudatune.kernels.cpu.panels import Panels, reading
 from rudatune.kernels.cpu.parallel.launch import Launch
 from rudatune.kernels.cpu.parallel.partition import Dimension, split_work, useful_threads
 from rudatune.kernels.cpu.parallel.scratch import lay_out
@@ -47,7 +49,7 @@ class _Loop(NamedTuple):
     """The parameters that all work items of a kernel share."""
 
     slide: int  # this and the next are addresses of routines
-    transpose: int
+    transpose: int  # 0 if the weights are packed already
     zeros: int
     channels: int
     filter_length: int
@@ -64,6 +66,7 @@ class _Loop(NamedTuple):
     filter_rows: int
     lines: int
     outs: int
+    residuals: int
     windows: int
 
 
@@ -101,6 +104,7 @@ def plan_rows(task: ConvTask, host: Host, group: int) -> Kernel:
         "filter_rows": channels * WORD,
         "lines": lines * 2 * WORD,
         "outs": TILES_AT_ONCE * pixels * WORD,
+        "residuals": TILES_AT_ONCE * pixels * WORD,
         "windows": lines * pitch,
     }
     offsets, size = lay_out(sizes.values())
@@ -108,7 +112,7 @@ def plan_rows(task: ConvTask, host: Host, group: int) -> Kernel:
         raise Unsupported(f"these weights would need {size >> 20} MB of workspace")
     loop = _Loop(
         slide=routine_address(slide, host.folder),
-        transpose=routine_address(transpose, host.folder),
+        transpose=0 if task.packed else routine_address(transpose, host.folder),
         zeros=zeros.ctypes.data,
         channels=channels,
         filter_length=filter_length,
@@ -126,16 +130,19 @@ def plan_rows(task: ConvTask, host: Host, group: int) -> Kernel:
     threads = min(threads, WORKSPACE_BYTES // size)
     (spans,) = split_work(threads, Dimension(image.size * z.size * y.size, 1, cost=0.5))
     fixed = loop, np.array(axes, record_type(_Axis._fields))
+    items, activation = np.array(spans, _ITEM), activation_words(task, host)
     launch = Launch(
-        _slide_items, fixed, np.array(spans, _ITEM), size, threads, host, keep_alive=zeros
+        _slide_items, fixed, items, size, threads, host, keep_alive=zeros, activation=activation
     )
+    if task.packed:
+        return reading(Panels(1, channels, filter_length, width, itemsize), launch)
     if task.conv_pass == "forward" or group == 1:
         return launch
 
-    def with_groups_transposed(a: int, b: int, bias: int, out: int) -> None:
+    def with_groups_transposed(a: int, b: int, epilogue: Epilogue, out: int) -> None:
         weights = view_of(b, task.b, task.dtype).reshape(problem.groups, group, -1, group)
         swapped = np.ascontiguousarray(weights.swapaxes(1, 3))
-        launch(a, swapped.ctypes.data, bias, out)
+        launch(a, swapped.ctypes.data, epilogue, out)
 
     return with_groups_transposed
 
@@ -169,15 +176,20 @@ def _slide_items(
     counter: int,
     a: int,
     weights: int,
-    bias: int,
+    epilogue: int,
     out: int,
     scratch: int,
 ) -> None:
     image, z, y, x = axes[0], axes[1], axes[2], axes[3]
-    filters, packed = scratch + loop.filter_rows, scratch + loop.weights
-    _list_pixels(filters, loop.channels, weights, loop.filter_step, 0, loop.channels, 0)
-    call(loop.transpose, (filters, loop.channels, 0, loop.filter_length, packed, loop.strip_step))
+    block, packed = table_at(epilogue), weights
+    if loop.transpose:
+        filters, packed = scratch + loop.filter_rows, scratch + loop.weights
+        _list_pixels(filters, loop.channels, weights, loop.filter_step, 0, loop.channels, 0)
+        call(
+            loop.transpose, (filters, loop.channels, 0, loop.filter_length, packed, loop.strip_step)
+        )
     lines, outs = scratch + loop.lines, scratch + loop.outs
+    residuals = scratch + loop.residuals if block[RESIDUAL] else 0
     all_tiles = -(-x.size // loop.pixels)
     while True:
         index = fetch_and_increment(counter)
@@ -190,8 +202,11 @@ def _slide_items(
             target = out + at_image * image.out_step + at_z * z.out_step + at_y * y.out_step
             for first_tile in range(0, all_tiles, TILES_AT_ONCE):
                 tiles, first = min(TILES_AT_ONCE, all_tiles - first_tile), first_tile * loop.pixels
-                sink = scratch + loop.sink
-                _list_pixels(outs, tiles * loop.pixels, target, x.out_step, first, x.size, sink)
+                sink, pixels = scratch + loop.sink, tiles * loop.pixels
+                _list_pixels(outs, pixels, target, x.out_step, first, x.size, sink)
+                if residuals:
+                    origin = block[RESIDUAL] + target - out
+                    _list_pixels(residuals, pixels, origin, x.out_step, first, x.size, loop.zeros)
                 start = loop.window_start + first_tile * loop.window_step
                 length = (tiles - 1) * loop.window_step + loop.window
                 count, latest = 0, source
@@ -205,9 +220,12 @@ def _slide_items(
                         table_at(lines)[2 * count] = table
                         table_at(lines)[2 * count + 1] = line * loop.line_step
                         count, latest = count + 1, max(latest, begin)
-                work = (lines, count, outs, tiles, loop.channels, packed, loop.strip_step, bias)
+                work = (lines, count, outs, tiles, loop.channels, packed, loop.strip_step)
                 next_source = latest + y.step + start * x.step
-                call(loop.slide, (*work, next_source, target + y.out_step + first * x.out_step))
+                next_rows = (next_source, target + y.out_step + first * x.out_step)
+                call(loop.slide, (*work, block[BIAS], residuals, block[CLAMP], *next_rows))
+                if block[SILU]:
+                    call(block[SILU], (outs, min(pixels, x.size - first), 0, loop.channels))
 
 
 @compiled_part

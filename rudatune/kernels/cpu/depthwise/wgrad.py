@@ -21,7 +21,16 @@ from rudatune.kernels.cpu.gemm.gather import (
 )
 from rudatune.kernels.cpu.gemm.matrix import MATRIX, record_type
 from rudatune.kernels.cpu.gemm.product import MAX_CHAIN
-from rudatune.kernels.cpu.host import CACHE_LINE, Host, Kernel, ceil_div, odd_lines, round_up
+from rudatune.kernels.cpu.host import (
+    CACHE_LINE,
+    NO_EPILOGUE,
+    Epilogue,
+    Host,
+    Kernel,
+    ceil_div,
+    odd_lines,
+    round_up,
+)
 from rudatune.kernels.cpu.parallel.launch import Launch, PartialSums
 from rudatune.kernels.cpu.parallel.partition import Dimension, split_work, useful_threads
 from rudatune.kernels.cpu.parallel.scratch import lay_out
@@ -105,10 +114,10 @@ def plan_lanewise_wgrad(task: ConvTask, host: Host, group: int) -> Kernel:
     fixed = (loop, np.array([x, grad], MATRIX))
     launch = Launch(_sum_items, fixed, items, size, threads, host, keep_alive=zeros)
 
-    def run(a: int, b: int, bias: int, out: int) -> None:
+    def run(a: int, b: int, epilogue: Epilogue, out: int) -> None:
         partials = aligned_empty((len(items), *part_shape), float_type(itemsize))
         partials[...] = 0
-        launch(a, b, 0, partials.ctypes.data)
+        launch(a, b, NO_EPILOGUE, partials.ctypes.data)
         with np.errstate(all="ignore"):
             sums = partials.sum(axis=0)[: x.taps, :, :channels]
         result = view_of(out, task.out, task.dtype)
@@ -124,7 +133,7 @@ def _sum_items(
     counter: int,
     x: int,
     grad: int,
-    bias: int,
+    epilogue: int,
     out: int,
     scratch: int,
 ) -> None:

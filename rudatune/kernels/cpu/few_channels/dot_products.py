@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from rudatune.errors import Unsupported
+from rudatune.kernels.cpu.activation import activation_words
 from rudatune.kernels.cpu.few_channels.routines import DotTile
 from rudatune.kernels.cpu.gemm.conv_maps import forward_product
 from rudatune.kernels.cpu.gemm.main_loop import K_IN_COLUMNS_UNPACKED
@@ -22,4 +23,5 @@ def plan_dot_products(task: ConvTask, host: Host, *, rows: int) -> Kernel:
     lanes = host.vector_bytes // itemsize
     tile = DotTile(itemsize=itemsize, lanes=lanes, rows=min(rows, 12 // width), width=width)
     blocks = BlockSizes(even_block(product.depth, MAX_BLOCK, lanes), columns, ROWS_PER_ITEM)
-    return plan_products([product], task.problem.groups, tile, blocks, host)
+    activation = activation_words(task, host)
+    return plan_products([product], task.problem.groups, tile, blocks, host, activation=activation)

@@ -16,15 +16,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rudatune.errors import Unsupported
+from rudatune.kernels.cpu.activation import BIAS, CLAMP, RESIDUAL, SILU, activation_words
 from rudatune.kernels.cpu.codegen.compiler import compiled_part, routine_address
 from rudatune.kernels.cpu.codegen.intrinsics import call, fetch_and_increment, table_at
 from rudatune.kernels.cpu.codegen.simd import WORD
+from rudatune.kernels.cpu.epilogue import with_residual_apart
 from rudatune.kernels.cpu.few_channels.routines import WidenPixels
 from rudatune.kernels.cpu.gemm.matrix import record_type
 from rudatune.kernels.cpu.gemm.product import MAX_CHAIN
 from rudatune.kernels.cpu.gemm.register_tile import SEGMENT_WORDS, ProductTile
-from rudatune.kernels.cpu.host import Host, Kernel, ceil_div
+from rudatune.kernels.cpu.host import NO_EPILOGUE, Epilogue, Host, Kernel, ceil_div
 from rudatune.kernels.cpu.limits import MAX_NARROW_CHANNELS, MAX_NARROW_TERMS
+from rudatune.kernels.cpu.panels import Panels, reading
 from rudatune.kernels.cpu.parallel.launch import Launch, PartialSums
 from rudatune.kernels.cpu.parallel.partition import Dimension, split_work, useful_threads
 from rudatune.kernels.cpu.staging import check_workspace
@@ -131,13 +134,17 @@ class _Planner:
         taps, zeros = math.prod(task.problem.kernel), np.zeros(self.channels, dtype)
         order = (1, 2, 0) if self.narrow_is_x else (1, 0, 2)  # to [tap, narrow, wide]
 
-        def run(a: int, b: int, bias: int, out: int) -> None:
-            weights = view_of(b, task.b, task.dtype).reshape(task.b.shape[0], taps, -1)
-            narrow, packed = self.padded(a), aligned_empty((self.terms, self.channels), dtype)
-            packed.reshape(taps, -1, self.channels)[...] = weights.transpose(order)
-            launch(narrow.ctypes.data, packed.ctypes.data, bias or zeros.ctypes.data, out)
+        def run(a: int, b: int, epilogue: Epilogue, out: int) -> None:
+            if not task.packed:
+                weights = view_of(b, task.b, task.dtype).reshape(task.b.shape[0], taps, -1)
+                packed = aligned_empty((self.terms, self.channels), dtype)
+                packed.reshape(taps, -1, self.channels)[...] = weights.transpose(order)
+                b = packed.ctypes.data
+            narrow = self.padded(a)
+            launch(narrow.ctypes.data, b, (epilogue[0] or zeros.ctypes.data, epilogue[1]), out)
 
-        return run
+        panels = Panels(1, self.channels, self.terms, self.channels, self.itemsize)
+        return with_residual_apart(reading(panels if task.packed else None, run), task)
 
     def wgrad(self, rows: int, vectors: int) -> Kernel:
         """The GEMM tile, with terms as its rows. It reads both operands in place."""
@@ -152,11 +159,11 @@ class _Planner:
         taps = math.prod(task.problem.kernel)
         order = (2, 0, 1) if self.narrow_is_x else (1, 0, 2)  # from [tap, narrow, wide]
 
-        def run(x: int, grad: int, bias: int, out: int) -> None:
+        def run(x: int, grad: int, epilogue: Epilogue, out: int) -> None:
             narrow, wide = (self.padded(x), grad) if self.narrow_is_x else (self.padded(grad), x)
             partials = aligned_empty((parts, taps, self.terms // taps, self.channels), dtype)
             partials[...] = 0
-            launch(narrow.ctypes.data, wide, 0, partials.ctypes.data)
+            launch(narrow.ctypes.data, wide, NO_EPILOGUE, partials.ctypes.data)
             with np.errstate(all="ignore"):
                 total = partials.sum(axis=0).transpose(order)
             view_of(out, task.out, task.dtype).reshape(total.shape)[...] = total
@@ -181,11 +188,18 @@ class _Planner:
             *(routine_address(tile, self.host.folder), self.offsets.ctypes.data, self.terms),
             *(self.channels, self.itemsize, pieces, tile.rows, tile.vectors * self.lanes),
         )
-        size = (2 * tile.rows + SEGMENT_WORDS) * WORD
-        fixed, offsets = (parameters, self.axes), self.offsets
-        return Launch(loop, fixed, items, size, self.threads, self.host, keep_alive=offsets), len(
-            items
+        size = max(2 * tile.rows + SEGMENT_WORDS, piece) * WORD
+        launch = Launch(
+            loop,
+            (parameters, self.axes),
+            items,
+            size,
+            self.threads,
+            self.host,
+            keep_alive=self.offsets,
+            activation=activation_words(self.task, self.host),
         )
+        return launch, len(items)
 
 
 def _widen_items(
@@ -195,11 +209,11 @@ def _widen_items(
     counter: int,
     narrow: int,
     weights: int,
-    bias: int,
+    epilogue: int,
     out: int,
     scratch: int,
 ) -> None:
-    x = axes[3]
+    x, block = axes[3], table_at(epilogue)
     while True:
         index = fetch_and_increment(counter)
         if index >= len(items):
@@ -208,7 +222,13 @@ def _widen_items(
         for piece in range(item.first_piece, item.first_piece + item.pieces):
             narrow_at, wide_at, pixels = _locate(loop, axes, piece)
             line = (narrow + narrow_at, x.narrow_step, out + wide_at, x.wide_step, pixels)
-            call(loop.routine, (*line, loop.channels, loop.offsets, loop.terms, weights, bias))
+            terms = (loop.channels, loop.offsets, loop.terms, weights)
+            residual = block[RESIDUAL] + wide_at if block[RESIDUAL] else 0
+            call(loop.routine, (*line, *terms, block[BIAS], residual, block[CLAMP]))
+            if block[SILU]:
+                for pixel in range(pixels):
+                    table_at(scratch)[pixel] = out + pixel * x.wide_step
+                call(block[SILU], (scratch, pixels, wide_at, loop.channels))
 
 
 def _sum_items(
@@ -218,7 +238,7 @@ def _sum_items(
     counter: int,
     narrow: int,
     wide: int,
-    bias: int,
+    epilogue: int,
     out: int,
     scratch: int,
 ) -> None:
@@ -240,7 +260,7 @@ def _sum_items(
                 left = (a_rows, 0, x.narrow_step, segment, 1)
                 right = (wide + wide_at, x.wide_step, loop.tile_width * loop.itemsize)
                 result = (out_rows, item.out_offset, min(rows, loop.terms - first), loop.channels)
-                call(loop.routine, (*left, *right, *result, 0, 1, a_rows, 0, 0))
+                call(loop.routine, (*left, *right, *result, 0, 1, 0, 0, a_rows, 0, 0))
 
 
 @compiled_part

@@ -6,6 +6,7 @@ import itertools
 
 import attrs
 
+from rudatune.kernels.cpu.activation import clamp_all
 from rudatune.kernels.cpu.codegen.simd import Code, Int, Variable, Vector
 from rudatune.kernels.cpu.gemm.register_tile import SEGMENT_WORDS, TileArguments
 from rudatune.kernels.cpu.host import CACHE_LINE
@@ -18,18 +19,18 @@ class WidenPixels:
     """`out[pixel, c] = bias[c] + sum of narrow[pixel, offsets[j]] * weights[j, c]`, along a line.
 
     There must be a whole tile of pixels and of channels. The last tile overlaps the one before.
+    `residual` stands where `out` does, or is 0.
     """
 
     itemsize: int
     lanes: int
     rows: int
     vectors: int
-    arguments = 10
+    arguments = 12
 
     def emit(self, code: Code) -> None:
-        narrow, narrow_step, out, out_step, pixels, channels, offsets, terms, weights, bias = (
-            code.arguments
-        )
+        narrow, narrow_step, out, out_step, pixels, channels, offsets, terms = code.arguments[:8]
+        weights, bias, residual, bounds = code.arguments[8:]
         width, row_bytes = self.vectors * self.lanes, channels * self.itemsize
         with code.loop(0, pixels, self.rows) as pixel:
             first = pixel.at_most(pixels - self.rows)
@@ -54,6 +55,12 @@ class WidenPixels:
                         factor, total = code.load(weight_row.get(), within[j]), accumulators[row][j]
                         total.set(code.multiply_add(element, factor, total.get()))
                     weight_row.set(code.opaque(weight_row.get() + row_bytes))
+                with code.when(residual.is_set()):
+                    for row, by_vector in enumerate(accumulators):
+                        source = code.opaque(residual + (first + row) * out_step + column)
+                        for at, total in zip(within, by_vector, strict=True):
+                            total.set(code.add(total.get(), code.load(source, at)))
+                clamp_all(code, bounds, itertools.chain(*accumulators))
                 target = out + first * out_step + column
                 for by_vector in accumulators:
                     for at, total in zip(within, by_vector, strict=True):
@@ -134,7 +141,9 @@ class DotTile:
                 total.set(code.add(total.get(), code.load(given.bias, offset, lanes=1)))
         with code.when(given.accumulate.is_set()):  # all loads come first, since rows may repeat
             for total, row, offset in places:
-                total.set(code.add(total.get(), code.load(outs[row], offset, lanes=1)))
+                addend = code.load(outs[row] + given.addend_offset, offset, lanes=1)
+                total.set(code.add(total.get(), addend))
+        clamp_all(code, given.bounds, (total for total, *_ in places))
         for total, row, offset in places:
             code.store(total.get(), outs[row], offset)
 

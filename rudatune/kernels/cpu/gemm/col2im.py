@@ -23,7 +23,15 @@ from rudatune.kernels.cpu.gemm.implicit_gemm import product_tile
 from rudatune.kernels.cpu.gemm.main_loop import K_IN_COLUMNS, K_IN_ROWS
 from rudatune.kernels.cpu.gemm.matrix import MATRIX, plain, record_type
 from rudatune.kernels.cpu.gemm.product import Product, cache_blocks, plan_products
-from rudatune.kernels.cpu.host import Host, Kernel, even_block, odd_lines, register_tiles
+from rudatune.kernels.cpu.host import (
+    NO_EPILOGUE,
+    Epilogue,
+    Host,
+    Kernel,
+    even_block,
+    odd_lines,
+    register_tiles,
+)
 from rudatune.kernels.cpu.parallel.launch import Launch
 from rudatune.kernels.cpu.parallel.partition import useful_threads
 from rudatune.kernels.cpu.parallel.scratch import lay_out
@@ -131,9 +139,9 @@ def plan_gemm_col2im(task: ConvTask, host: Host) -> Kernel:
     fixed, items = (loop, planner.target, table), np.array(planner.items, _ITEM)
     launch = Launch(_col2im_items, fixed, items, size, threads, host, keep_alive=gemms)
 
-    def run(a: int, b: int, bias: int, out: int) -> None:
+    def run(a: int, b: int, epilogue: Epilogue, out: int) -> None:
         view_of(out, task.out, task.dtype)[...] = 0
-        launch(a, b, 0, out)
+        launch(a, b, NO_EPILOGUE, out)
 
     return run
 
@@ -151,7 +159,7 @@ def plan_blas_col2im(task: ConvTask, host: Host) -> Kernel:
     )
     group_step = int(planner.target["group_step"][0])
 
-    def run(a: int, b: int, bias: int, out: int) -> None:
+    def run(a: int, b: int, epilogue: Epilogue, out: int) -> None:
         view_of(out, task.out, task.dtype)[...] = 0
         grad = view_of(a, grad_layout, task.dtype)
         weights = view_of(b, task.b, task.dtype).reshape(loop.groups, planner.depth, -1)
@@ -161,7 +169,7 @@ def plan_blas_col2im(task: ConvTask, host: Host) -> Kernel:
             for first, group in blocks:
                 rows = grad[first : first + loop.block, group]
                 np.matmul(rows, weights[group], out=buffer[: len(rows)])
-                add_block(buffer.ctypes.data, first, len(rows), out + group * group_step)
+                add_block(buffer.ctypes.data, first, NO_EPILOGUE, out + group * group_step)
 
     return run
 
@@ -174,7 +182,7 @@ def _col2im_items(
     counter: int,
     grad: int,
     weights: int,
-    bias: int,
+    epilogue: int,
     out: int,
     scratch: int,
 ) -> None:
@@ -190,7 +198,7 @@ def _col2im_items(
                 chosen += 1
             for group in range(loop.groups):
                 a = grad + first * loop.grad_step + group * loop.grad_group_step
-                operands = (a, weights + group * loop.weights_group_step, 0, scratch)
+                operands = (a, weights + group * loop.weights_group_step, epilogue, scratch)
                 table_at(gemm_counter)[0] = 0
                 shared = (gemms[chosen].parameters, gemm_counter)
                 call(gemms[chosen].loop, (*shared, *operands, scratch + loop.gemm_scratch))
@@ -199,9 +207,18 @@ def _col2im_items(
 
 
 def _add_block(
-    loop: _Loop, matrices: Any, counter: int, source: int, first: int, count: int, out: int, at: int
+    loop: _Loop,
+    matrices: Any,
+    counter: int,
+    source: int,
+    first: int,
+    epilogue: int,
+    out: int,
+    at: int,
 ) -> None:
-    _add_patches(loop, matrices[0], source, first, count, out, at)
+    matrix = matrices[0]
+    rows = matrix.image.size * matrix.z.size * matrix.y.size * matrix.x.size
+    _add_patches(loop, matrix, source, first, min(loop.block, rows - first), out, at)
 
 
 @compiled_part

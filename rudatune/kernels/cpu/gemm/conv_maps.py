@@ -29,6 +29,7 @@ def forward_product(task: ConvTask) -> Product:
         out=pixels(task.out, problem.groups, itemsize),
         a_order=K_IN_COLUMNS,
         b_order=K_IN_COLUMNS,
+        bias_step=problem.out_channels // problem.groups * itemsize,
     )
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from rudatune.kernels.cpu.activation import BIAS, CLAMP, RESIDUAL, SILU
 from rudatune.kernels.cpu.codegen.compiler import compiled_part
 from rudatune.kernels.cpu.codegen.intrinsics import call, fetch_and_increment, table_at
 from rudatune.kernels.cpu.codegen.simd import WORD
@@ -29,8 +30,11 @@ K_IN_COLUMNS = 0
 K_IN_ROWS = 1
 K_IN_ROWS_UNPACKED = 2  # `b` only: evenly spaced rows, each a whole number of vectors
 K_IN_COLUMNS_UNPACKED = 3  # `b` only: evenly spaced rows, for a tile of dot products
+K_IN_PANELS = 4  # `b` only: packed already, with one row for each panel
 
 BlockBounds = tuple[int, int, int, int]  # the first k and how many; the first column and how many
+# The bias, whether there is an addend, its offset from the result, the bounds, and SiLU's routine.
+TileEpilogue = tuple[int, int, int, int, int]
 
 
 class Loop(NamedTuple):
@@ -75,11 +79,14 @@ def run_items(
     counter: int,
     a: int,
     b: int,
-    bias: int,
+    epilogue: int,
     out: int,
     scratch: int,
 ) -> None:
     """Run work items until none is left. No two items write the same element."""
+    block = table_at(epilogue)
+    residual = block[RESIDUAL]
+    rest = (residual, residual - out if residual else 0, block[CLAMP], block[SILU])
     while True:
         index = fetch_and_increment(counter)
         if index >= len(items):
@@ -94,7 +101,7 @@ def run_items(
                 item,
                 a + group * product.a.group_step,
                 b + group * product.b.group_step,
-                bias + group * product.out.run * loop.itemsize if bias else 0,
+                (block[BIAS] + group * product.bias_step if block[BIAS] else 0, *rest),
                 out + group * product.out.group_step + item.out_offset,
                 scratch,
             )
@@ -108,7 +115,7 @@ def _multiply(
     item: Any,
     a: int,
     b: int,
-    bias: int,
+    epilogue: TileEpilogue,
     out: int,
     scratch: int,
 ) -> None:
@@ -126,13 +133,16 @@ def _multiply(
     for k in range(item.first_k, max(k_end, item.first_k + 1), loop.depth_block):
         depth = min(loop.depth_block, k_end - k)
         left = _block_of_a(loop, at, product, item, a, k, depth, scratch)
+        # The first block of the sum adds the bias and the residual, and the last one activates.
+        start = epilogue[:3] if k == item.first_k else (0, 1, 0)
+        own = start + (epilogue[3:] if k + depth == k_end else (0, 0))
         for column in range(item.first_column, column_end, loop.column_block):
             block = (k, depth, column, min(loop.column_block, column_end - column))
             right = _block_of_b(loop, at, product, b, block, scratch)
             prefetches = (0, 0)
             if product.prefetches_blocks:
                 prefetches = _list_next_block(loop, at, product, item, a, b, block, scratch)
-            _run_tiles(loop, at, product.a, item, block, left, right, prefetches, bias, scratch)
+            _run_tiles(loop, at, product.a, item, block, left, right, prefetches, own, scratch)
 
 
 @compiled_part
@@ -145,13 +155,13 @@ def _run_tiles(
     left: tuple[int, int, int],
     right: tuple[int, int, int],
     prefetches: tuple[int, int],
-    bias: int,
+    epilogue: TileEpilogue,
     scratch: int,
 ) -> None:
     """All of an item's rows, times one block of `b`."""
-    (k, _, column, columns), (a_step, _, segment_count) = block, left
-    offset, is_first, issued = column * loop.itemsize, k == item.first_k, 0
-    start = (bias + offset if bias and is_first else 0, not is_first)
+    (_, _, column, columns), (a_step, _, segment_count) = block, left
+    (bias, accumulate, addend_offset, bounds, silu), offset = epilogue, column * loop.itemsize
+    ends, issued = (bias + offset if bias else 0, accumulate, addend_offset, bounds), 0
     for row in range(0, item.rows, loop.tile_rows):
         tile = scratch + at.a_rows + row * WORD
         rows = (tile, 0)
@@ -168,7 +178,9 @@ def _run_tiles(
             issued += 2 * -(-columns // loop.tile_width)
         height = min(loop.tile_rows, item.rows - row)
         result = (scratch + at.out_rows + row * WORD, offset, height, columns)
-        call(loop.tile, (*rows, *left, *right, *result, *start, *prefetch))
+        call(loop.tile, (*rows, *left, *right, *result, *ends, *prefetch))
+        if silu:
+            call(silu, (result[0], height, offset, columns))
 
 
 @compiled_part
@@ -197,7 +209,7 @@ def _list_next_block(
     block: BlockBounds,
     scratch: int,
 ) -> tuple[int, int]:
-    """List what will be packed after this block. Returns the count, and the step to prefetch by."""
+    """List what will be read after this block. Returns the count, and the step to prefetch by."""
     k, depth, column, columns = block
     size, rounds = loop.itemsize, max(depth // UNROLL, 1)
     slots = 2 * -(-columns // loop.tile_width) * -(-item.rows // loop.tile_rows)
@@ -218,13 +230,13 @@ def _list_next_block(
             product.a, origin, k, depth, a_columns * size, rows, prefetches, count
         )
     if product.b_order == K_IN_COLUMNS:
-        count = list_prefetches(
-            product.b, b + k * size, column, columns, depth * size, rows, prefetches, count
-        )
+        origin, first, lines, length = b + k * size, column, columns, depth * size
+    elif product.b_order == K_IN_PANELS:
+        origin, length = b + k * loop.b_row_step, depth * loop.b_row_step
+        first, lines = column // loop.tile_width, -(-columns // loop.tile_width)
     else:
-        count = list_prefetches(
-            product.b, b + column * size, k, depth, columns * size, rows, prefetches, count
-        )
+        origin, first, lines, length = b + column * size, k, depth, columns * size
+    count = list_prefetches(product.b, origin, first, lines, length, rows, prefetches, count)
     return count, step
 
 
@@ -258,6 +270,9 @@ def _block_of_b(
 ) -> tuple[int, int, int]:
     """The block's address, its step along k, and its step from panel to panel."""
     matrix, packed, (k, depth, column, columns) = product.b, scratch + at.packed_b, block
+    if product.b_order == K_IN_PANELS:
+        start = b + column // loop.tile_width * loop.b_panel_step + k * loop.b_row_step
+        return start, loop.b_row_step, loop.b_panel_step
     if product.b_order == K_IN_ROWS_UNPACKED:
         start = b + matrix.offset + k * matrix.x.step + column * loop.itemsize
         return start, matrix.x.step, loop.tile_width * loop.itemsize

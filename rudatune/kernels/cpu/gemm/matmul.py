@@ -6,33 +6,63 @@ import functools
 import itertools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import attrs
 import numpy as np
 
 from rudatune.errors import Unsupported
+from rudatune.kernels.cpu.activation import NO_ACTIVATION, ActivationWords, activation_words
+from rudatune.kernels.cpu.epilogue import addends_of, finish, with_epilogue_after
 from rudatune.kernels.cpu.gemm.implicit_gemm import product_tile, swapped
 from rudatune.kernels.cpu.gemm.main_loop import K_IN_COLUMNS, K_IN_ROWS, K_IN_ROWS_UNPACKED
 from rudatune.kernels.cpu.gemm.matrix import Matrix, plain
-from rudatune.kernels.cpu.gemm.product import BlockSizes, Product, cache_blocks, plan_products
-from rudatune.kernels.cpu.host import Host, Kernel, Planner, even_block, round_up
+from rudatune.kernels.cpu.gemm.product import (
+    BlockSizes,
+    Product,
+    cache_blocks,
+    plan_products,
+    with_panels,
+)
+from rudatune.kernels.cpu.host import (
+    NO_EPILOGUE,
+    Epilogue,
+    Host,
+    Kernel,
+    Planner,
+    even_block,
+    round_up,
+)
 from rudatune.kernels.cpu.limits import MAX_STREAMED_ROWS
-from rudatune.kernels.cpu.staging import CHUNK_BYTES, check_workspace, compute_type, is_readable
+from rudatune.kernels.cpu.panels import panels_of, reading
+from rudatune.kernels.cpu.parallel.launch import PartialSums
+from rudatune.kernels.cpu.staging import (
+    CHUNK_BYTES,
+    check_workspace,
+    compute_type,
+    is_readable,
+    lies_like,
+)
 from rudatune.kernels.cpu.views import boxes, float_type, store_rounded, view_of, widened
-from rudatune.kernels.tasks import ITEMSIZE, Layout, MatmulTask, dense
+from rudatune.kernels.tasks import ITEMSIZE, Layout, MatmulTask, dense, without_epilogue
 
 STREAMED_SUM_BYTES = 128 << 10
 
 
 def plan_gemm(task: MatmulTask, host: Host, *, rows: int, vectors: int) -> Kernel:
-    """`b` is packed, block by block."""
+    """`b` is packed, block by block, unless it is packed already."""
     tile = product_tile(ITEMSIZE[task.dtype], host, rows, vectors)
 
-    def plan(product: Product, groups: int) -> Kernel:
-        blocks = cache_blocks([product], tile, host)
-        return plan_products([product], groups, tile, blocks, host, splits_depth=True)
+    def plan(product: Product, groups: int, activation: ActivationWords) -> Kernel:
+        panels = None
+        if task.packed and not any(task.b.steps[:-2]):
+            product, panels = with_panels(product, 1, tile)
+            product = product._replace(b=product.b._replace(group_step=0))
+        sizes = groups, tile, cache_blocks([product], tile, host), host
+        kernel = plan_products([product], *sizes, splits_depth=True, activation=activation)
+        return reading(panels, kernel)
 
-    return _over_batch(task, plan)
+    return _over_batch(task, host, plan)
 
 
 def plan_streamed(task: MatmulTask, host: Host, *, rows: int, depth: int, prefetch: bool) -> Kernel:
@@ -49,11 +79,11 @@ def plan_streamed(task: MatmulTask, host: Host, *, rows: int, depth: int, prefet
     columns = even_block(task.n, STREAMED_SUM_BYTES // (task.m * tile.itemsize), tile.width)
     blocks = BlockSizes(depth, min(columns, 4096), round_up(task.m, tile.rows))
 
-    def plan(product: Product, groups: int) -> Kernel:
-        products = [product._replace(b_order=K_IN_ROWS_UNPACKED)]
-        return plan_products(products, groups, tile, blocks, host, splits_depth=True)
+    def plan(product: Product, groups: int, activation: ActivationWords) -> Kernel:
+        products, sizes = [product._replace(b_order=K_IN_ROWS_UNPACKED)], (groups, tile, blocks)
+        return plan_products(products, *sizes, host, splits_depth=True, activation=activation)
 
-    return _over_batch(task, plan)
+    return _over_batch(task, host, plan)
 
 
 def plan_staged_matmul(
@@ -61,8 +91,12 @@ def plan_staged_matmul(
 ) -> Kernel:
     """`plan`'s kernel for any layouts and dtype. If it `swaps`, it computes `(b.T @ a.T).T`."""
     if swaps:
-        a, b, out = (layout.transposed() for layout in (task.b, task.a, task.out))
-        mirrored = attrs.evolve(task, m=task.n, n=task.m, a=a, b=b, out=out)
+        own = task.b, task.a, task.out, task.bias, task.residual
+        layouts: dict[str, Any] = {
+            name: layout and layout.transposed()
+            for name, layout in zip(("a", "b", "out", "bias", "residual"), own, strict=True)
+        }
+        mirrored = attrs.evolve(task, m=task.n, n=task.m, packed=False, **layouts)
         return swapped(plan_staged_matmul(plan, mirrored, host))
     copies = [
         *(
@@ -77,6 +111,7 @@ def plan_staged_matmul(
 def _staged(plan: Planner, task: MatmulTask, host: Host, copies: list[bool]) -> Kernel:
     """Works through boxes of the result, each with all of its `k`."""
     dtype = compute_type(task.dtype)
+    copies[2] |= task.in_place  # the residual must outlast the sums
     itemsize, layouts = ITEMSIZE[dtype], (task.a, task.b, task.out)
     limit = CHUNK_BYTES // itemsize
     side = max(limit // task.k, 64) if copies[0] or copies[1] else math.inf
@@ -94,7 +129,10 @@ def _staged(plan: Planner, task: MatmulTask, host: Host, copies: list[bool]) -> 
             dense(shape, itemsize) if copied else layout._replace(shape=shape)
             for shape, layout, copied in zip(shapes, layouts, copies, strict=True)
         )
-        return plan(attrs.evolve(task, batch=batch, m=m, n=n, dtype=dtype, a=a, b=b, out=out), host)
+        box = attrs.evolve(
+            task, batch=batch, m=m, n=n, dtype=dtype, a=a, b=b, out=out, packed=False
+        )
+        return plan(without_epilogue(box), host)
 
     def cuts() -> tuple[list[tuple[slice, ...]], ...]:
         limits = (task.batch, limit // elements), ((task.m,), rows), ((task.n,), columns)
@@ -105,19 +143,20 @@ def _staged(plan: Planner, task: MatmulTask, host: Host, copies: list[bool]) -> 
         kernel(tuple(each.stop - each.start for each in batch), i.stop - i.start, j.stop - j.start)
     wide = float_type(itemsize)
 
-    def run(a: int, b: int, bias: int, out: int) -> None:
+    def run(a: int, b: int, epilogue: Epilogue, out: int) -> None:
         left, right, result = (
             view_of(*each, task.dtype) for each in zip((a, b, out), layouts, strict=True)
         )
-        batches, row_cuts, column_cuts = cuts()
+        (batches, row_cuts, column_cuts), addends = cuts(), addends_of(task, epilogue)
         for batch, (j,) in itertools.product(batches, column_cuts):
             b_box = widened(right[*batch, :, j], wide) if copies[1] else right[*batch, :, j]
             for (i,) in row_cuts:
                 a_box = widened(left[*batch, i], wide) if copies[0] else left[*batch, i]
                 box = result[*batch, i, j]
                 target = np.empty(box.shape, wide) if copies[2] else box
-                addresses = a_box.ctypes.data, b_box.ctypes.data, 0, target.ctypes.data
+                addresses = a_box.ctypes.data, b_box.ctypes.data, NO_EPILOGUE, target.ctypes.data
                 kernel(box.shape[:-2], *box.shape[-2:])(*addresses)
+                finish(target, addends, (*batch, i, j), task)
                 if copies[2]:
                     store_rounded(box, target)
                 del a_box, target
@@ -126,7 +165,9 @@ def _staged(plan: Planner, task: MatmulTask, host: Host, copies: list[bool]) -> 
     return run
 
 
-def _over_batch(task: MatmulTask, plan: Callable[[Product, int], Kernel]) -> Kernel:
+def _over_batch(
+    task: MatmulTask, host: Host, plan: Callable[[Product, int, ActivationWords], Kernel]
+) -> Kernel:
     """The batch's innermost evenly spaced axes are the loop's groups; Python walks the rest."""
     layouts = task.a, task.b, task.out
     axes: list[tuple[int, tuple[int, ...]]] = [(1, (0, 0, 0))]
@@ -140,19 +181,30 @@ def _over_batch(task: MatmulTask, plan: Callable[[Product, int], Kernel]) -> Ker
     by_rows = [is_readable(layout, task.dtype) for layout in layouts]
     a, b, out = map(_matrix, layouts, by_rows, group_steps)
     orders = K_IN_COLUMNS if by_rows[0] else K_IN_ROWS, K_IN_ROWS if by_rows[1] else K_IN_COLUMNS
-    kernel = plan(Product(a, b, out, *orders), groups)
-    if not outer:
-        return kernel
+    fuses = _suits_the_tile(task)
+    activation = activation_words(task, host) if fuses else NO_ACTIVATION
+    kernel = plan(Product(a, b, out, *orders), groups, activation)
 
-    def run(a: int, b: int, bias: int, out: int) -> None:
+    def run(a: int, b: int, epilogue: Epilogue, out: int) -> None:
+        bias, residual = epilogue
         for index in itertools.product(*(range(size) for size, _ in outer)):
             moves = [
                 [at * step for step in steps] for at, (_, steps) in zip(index, outer, strict=True)
             ]
             a_move, b_move, out_move = map(sum, zip(*moves, strict=True))
-            kernel(a + a_move, b + b_move, 0, out + out_move)
+            kernel(a + a_move, b + b_move, (bias, residual and residual + out_move), out + out_move)
 
-    return run
+    whole = reading(panels_of(kernel), run) if outer else kernel
+    return (
+        whole if fuses and not isinstance(kernel, PartialSums) else with_epilogue_after(whole, task)
+    )
+
+
+def _suits_the_tile(task: MatmulTask) -> bool:
+    """Whether the tile can read the bias and the residual. After a swap, it cannot the bias."""
+    bias = task.bias
+    has_plain_bias = bias is None or (is_readable(bias, task.dtype) and not any(bias.steps[:-1]))
+    return has_plain_bias and lies_like(task.residual, task.out, task.dtype)
 
 
 def _matrix(layout: Layout, by_rows: bool, group_step: int) -> Matrix:

@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rudatune.kernels.cpu.activation import NO_ACTIVATION, ActivationWords
 from rudatune.kernels.cpu.codegen.compiler import routine_address
 from rudatune.kernels.cpu.codegen.simd import WORD
 from rudatune.kernels.cpu.gemm.gather import ROW_TABLES, SEGMENT_BYTES
 from rudatune.kernels.cpu.gemm.main_loop import (
     K_IN_COLUMNS,
+    K_IN_PANELS,
     K_IN_ROWS,
     Loop,
     Scratch,
@@ -30,6 +32,7 @@ from rudatune.kernels.cpu.host import (
     even_block,
     odd_lines,
 )
+from rudatune.kernels.cpu.panels import Panels, panel_width
 from rudatune.kernels.cpu.parallel.launch import Launch, PartialSums
 from rudatune.kernels.cpu.parallel.partition import Dimension, Span, split_work, useful_threads
 from rudatune.kernels.cpu.parallel.scratch import lay_out
@@ -50,6 +53,7 @@ class Product(NamedTuple):
     out: Matrix
     a_order: int
     b_order: int
+    bias_step: int = 0  # from one group to the next
     prefetches_blocks: int = False  # the planner's choice; otherwise it prefetches `a`'s rows
 
     @property
@@ -78,6 +82,15 @@ class BlockSizes(NamedTuple):
     rows: int
 
 
+def with_panels(product: Product, groups: int, tile: Tile) -> tuple[Product, Panels]:
+    """The same product, with a dense `b` that has been packed for this tile."""
+    width = panel_width(product.out.run, tile.width, tile.lanes)
+    sizes = groups, product.out.run, product.depth, width, tile.itemsize
+    panels = Panels(*sizes, k_is_outer=product.b_order == K_IN_ROWS)
+    b = plain([(panels.per_group, panels.panel_step)], width, group_step=panels.group_step)
+    return product._replace(b=b, b_order=K_IN_PANELS), panels
+
+
 def cache_blocks(products: Sequence[Product], tile: Tile, host: Host) -> BlockSizes:
     """A block of `b` fills half of the L2 cache. A deep one stores accumulators less often."""
     depth = 512 if products[0].a_order == K_IN_COLUMNS else 256
@@ -87,6 +100,12 @@ def cache_blocks(products: Sequence[Product], tile: Tile, host: Host) -> BlockSi
     if (rows := products[0].out.rows) <= FEW_ROWS and products[0].b_order == K_IN_ROWS:
         # Long rows stream best, and the next block must fit in the cache with this one.
         elements, depth = elements // 4, min(depth, max(rows, 64))
+    if rows <= FEW_ROWS and products[0].b_order == K_IN_PANELS:
+        # The weights come from memory. Small blocks leave little that cannot be prefetched, which
+        # also needs each block to lie within one tap.
+        elements, a = elements // 4, products[0].a
+        if a.taps > 1 and a.run >= depth // 4 and products[0].a_order == K_IN_COLUMNS:
+            whole_depth, depth = a.run, min(depth, a.run)
     column_block = even_block(columns, elements // max(min(depth, whole_depth), 64), tile.width)
     if products[0].a_order == K_IN_COLUMNS:
         deepest = min(max(elements // column_block, depth), MAX_BLOCK)
@@ -105,11 +124,12 @@ def plan_products(
     host: Host,
     *,
     splits_depth: bool = False,
+    activation: ActivationWords = NO_ACTIVATION,
 ) -> Kernel:
     """A kernel for products that write separate parts of one result.
 
-    If `splits_depth`, threads may divide a long sum (split-K). That needs a single product with
-    no bias, whose result has evenly spaced rows.
+    If `splits_depth`, threads may divide a long sum (split-K). That needs a single product whose
+    result has evenly spaced rows. The kernel is then a `PartialSums`, which applies no epilogue.
     """
     work = sum(
         each.out.rows * ceil_div(each.out.run, tile.lanes) * (each.depth + 8) for each in products
@@ -123,22 +143,29 @@ def plan_products(
     if parts > 1:
         dense = plain([(out.rows, row_bytes)], out.run, group_step=out.rows * row_bytes)
         products = [products[0]._replace(out=dense)]
+        activation = NO_ACTIVATION
     blocks = blocks._replace(rows=int(items["rows"].max()))
-    products = [each._replace(prefetches_blocks=_is_packing_bound(each)) for each in products]
+    products = [
+        each._replace(prefetches_blocks=_prefetches_blocks(each, blocks)) for each in products
+    ]
     zeros = np.zeros(_longest_padding(products, tile, blocks), np.uint8)
     loop = _describe_loop(products, tile, blocks, zeros.ctypes.data, host)
     needs = (_scratch_sizes(product, loop, blocks) for product in products)
     offsets, size = lay_out(map(max, zip(*needs, strict=True)))
     fixed = (loop, Scratch(*offsets), np.array(products, _PRODUCT))
-    launch = Launch(run_items, fixed, items, size, threads, host, keep_alive=zeros)
+    launch = Launch(
+        run_items, fixed, items, size, threads, host, keep_alive=zeros, activation=activation
+    )
     if parts == 1:
         return launch
     steps = (out.group_step, out.x.step, tile.itemsize)
     return PartialSums(launch, parts, (groups, out.rows, out.run), steps, tile.itemsize)
 
 
-def _is_packing_bound(product: Product) -> bool:
+def _prefetches_blocks(product: Product, blocks: BlockSizes) -> bool:
     """Whether to prefetch the next block rather than `a`: it costs more, and is easy to list."""
+    if product.b_order == K_IN_PANELS:
+        return product.a.taps == 1 or product.a.run % blocks.depth == 0
     is_plain = product.a.taps == product.b.taps == 1 and product.packs_b
     return is_plain and (product.a_order == K_IN_ROWS or product.out.rows <= FEW_ROWS)
 
@@ -154,10 +181,11 @@ def _partition(
     rows, chain = product.out.rows, ceil_div(max(product.depth, 1), blocks.depth)
     depth_parts = min(ceil_div(chain, MAX_CHAIN), max_parts)
     # Each split costs one more read of the other operand, or a partial sum.
+    row_cost = 3 if product.b_order == K_IN_PANELS else 8
     return split_work(
         threads,
         Dimension(groups, 1, cost=0),
-        Dimension(rows, tile.rows, cost=8, parts=ceil_div(rows, blocks.rows)),
+        Dimension(rows, tile.rows, cost=row_cost, parts=ceil_div(rows, blocks.rows)),
         Dimension(product.out.run, tile.width, cost=8),
         Dimension(product.depth, UNROLL, cost=32, parts=depth_parts, max_parts=max_parts),
     )
@@ -193,6 +221,8 @@ def _describe_loop(
     b_steps = panel_row, odd_lines(blocks.depth * panel_row)
     if products[0].b.taps > 1 and products[0].b.run % tile.width:
         b_steps = odd_lines(blocks.columns * tile.itemsize + panel_row), panel_row
+    if K_IN_PANELS in b_orders:
+        b_steps = (row := products[0].b.run * tile.itemsize), products[0].depth * row
     longest_table = max(blocks.rows + 3 * tile.rows, blocks.depth, blocks.columns)
     return Loop(
         tile=tile_at,

@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 
 import attrs
 
+from rudatune.kernels.cpu.activation import clamp_all
 from rudatune.kernels.cpu.codegen.compiler import Routine
 from rudatune.kernels.cpu.codegen.simd import WORD, Code, Int, Variable
 from rudatune.kernels.cpu.host import CACHE_LINE
@@ -18,8 +19,9 @@ Accumulators = list[list[Variable]]  # [row][vector]
 
 
 class TileArguments(NamedTuple):
-    """`out[i, j] (+)= bias[j] + sum of a[i, k] * b[k, j]`, with `k` running through segments.
+    """`out[i, j] = clamp(bias[j] + sum of a[i, k] * b[k, j] + addend[i, j])`
 
+    `k` runs through segments. The addend is what `out` holds so far, or else a residual.
     A tile with fewer rows than the routine repeats its last row in both tables.
     """
 
@@ -36,7 +38,9 @@ class TileArguments(NamedTuple):
     height: Int
     columns: Int
     bias: Int  # or 0
-    accumulate: Int
+    accumulate: Int  # whether there is an addend
+    addend_offset: Int  # from an element of `out` to its addend
+    bounds: Int  # the address of two floats to clamp to, or 0
     prefetch: Int  # a table of addresses to prefetch from, plus a segment's offset: two per panel
     prefetch_last: Int  # the index of its last entry
     prefetch_step: Int  # how far they move in each `UNROLL` steps
@@ -138,13 +142,7 @@ class ProductTile:
                 with code.loop(length // UNROLL * UNROLL, length):
                     step()
             b_start.set(b_start.get() + length * given.b_step)
-        if last is None:
-            _store_accumulators(code, given, column, accumulators, None)
-            return
-        with code.when(last < self.lanes):
-            _store_accumulators(code, given, column, accumulators, last)
-        with code.when(last > self.lanes - 1):  # on some processors a masked store is very slow
-            _store_accumulators(code, given, column, accumulators, None)
+        _store_accumulators(code, given, column, accumulators, last)
 
 
 def _lanes_of(vectors: int, last: Int | None) -> list[Int | None]:
@@ -155,7 +153,7 @@ def _init_accumulators(
     code: Code, given: TileArguments, column: Int, rows: int, vectors: int, last: Int | None
 ) -> Accumulators:
     for row in range(rows):
-        out = code.entry(given.out_rows, row) + given.out_offset + column
+        out = code.entry(given.out_rows, row) + (given.out_offset + given.addend_offset) + column
         for line in range(0, vectors * code.vector_bytes, CACHE_LINE):
             code.prefetch(out, line)
     accumulators = [[code.variable(code.constant(0)) for _ in range(vectors)] for _ in range(rows)]
@@ -182,6 +180,17 @@ def _store_accumulators(
     # Adding last keeps a long sum's error small. All loads come first, since rows may repeat.
     with code.when(given.accumulate.is_set()):
         for total, lanes, out, within in places:
-            total.set(code.add(total.get(), code.load_first(lanes, out, within)))
+            addend = code.load_first(lanes, out + given.addend_offset, within)
+            total.set(code.add(total.get(), addend))
+    clamp_all(code, given.bounds, (total for total, *_ in places))
     for total, lanes, out, within in places:
-        code.store_first(lanes, total.get(), out, within)
+        if lanes is None:
+            code.store(total.get(), out, within)
+    if last is None:
+        return
+    # On some processors a masked store is very slow, so a whole vector does not get one.
+    for condition, count in (last < code.lanes, last), (last > code.lanes - 1, None):
+        with code.when(condition):
+            for total, lanes, out, within in places:
+                if lanes is not None:
+                    code.store_first(count, total.get(), out, within)

@@ -14,18 +14,21 @@ from pathlib import Path
 from typing import Any
 
 from rudatune.fork_guard import NO_FORK
+from rudatune.kernels.cpu.activation import BIAS, CLAMP, RESIDUAL, SILU
 from rudatune.kernels.cpu.codegen.compiler import compiled_function, compiled_part
 from rudatune.kernels.cpu.codegen.intrinsics import call, compare_and_swap, table_at
+from rudatune.kernels.cpu.codegen.simd import WORD
 from rudatune.kernels.cpu.host import CACHE_LINE
 from rudatune.kernels.cpu.parallel.partition import MAX_THREADS
 
 # The words of a launch's description, which all of its calls share.
 LOOP, PARAMETERS, THREADS, SCRATCH_STEP, POOL, PARALLEL, THREAD_NUMBER, OPENMP_ENTRY = range(8)
+ACTIVATION, DESCRIPTION_WORDS = 8, 10  # the activation takes two
 
 # The words of one call's job, which lies just before its scratch memory. The counter of work
 # items, at word 0, has a cache line to itself.
 JOB_BYTES = 2 * CACHE_LINE
-_LAUNCH, _A, _B, _BIAS, _OUT = range(8, 13)
+_LAUNCH, _A, _B, _OUT, _EPILOGUE = range(8, 13)  # the last is a block of four
 
 # The pool is a cache line that starts with the number of workers, and then one for each of them.
 # Both have the addresses of the two lock functions. `_WAKE` and `_DONE` are locks, used as signals.
@@ -34,12 +37,15 @@ _SPINS = 4000  # tries at a lock before sleeping on it: about as long as waking 
 _C_INT = 0xFFFFFFFF
 
 
-def run_job(launch: int, scratch: int, a: int, b: int, bias: int, out: int) -> None:
+def run_job(launch: int, scratch: int, a: int, b: int, bias: int, residual: int, out: int) -> None:
     """Returns when all work items are done, and no other thread is in the loop."""
     job, description = scratch - JOB_BYTES, table_at(launch)
     words = table_at(job)
     words[0], words[_LAUNCH] = 0, launch
-    words[_A], words[_B], words[_BIAS], words[_OUT] = a, b, bias, out
+    words[_A], words[_B], words[_OUT] = a, b, out
+    epilogue = table_at(job + _EPILOGUE * WORD)
+    epilogue[BIAS], epilogue[RESIDUAL] = bias, residual
+    epilogue[CLAMP], epilogue[SILU] = description[ACTIVATION], description[ACTIVATION + 1]
     if description[PARALLEL]:
         # Always the whole team: GNU OpenMP ends the threads that a smaller one leaves out.
         call(description[PARALLEL], (description[OPENMP_ENTRY], job, 0, 0))
@@ -83,7 +89,7 @@ def _run_loop(job: int, number: int) -> None:
     words = table_at(job)
     description = table_at(words[_LAUNCH])
     scratch = job + JOB_BYTES + number * description[SCRATCH_STEP]
-    operands = (words[_A], words[_B], words[_BIAS], words[_OUT])
+    operands = (words[_A], words[_B], job + _EPILOGUE * WORD, words[_OUT])
     call(description[LOOP], (description[PARAMETERS], job, *operands, scratch))
 
 

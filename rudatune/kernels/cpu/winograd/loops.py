@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from rudatune.kernels.cpu.activation import BIAS, CLAMP, RESIDUAL, SILU
 from rudatune.kernels.cpu.codegen.compiler import compiled_part
 from rudatune.kernels.cpu.codegen.intrinsics import call, fetch_and_increment, table_at
 from rudatune.kernels.cpu.codegen.simd import WORD
@@ -32,7 +33,7 @@ class Loop(NamedTuple):
     """The parameters that all work items of a kernel share."""
 
     tile: int  # this and the next two are addresses of routines
-    pack_filters: int
+    pack_filters: int  # 0 if the weights are packed already
     transform_filters: int
     zeros: int
     filter_of: int  # a table: by product, its filter value's number and whether it is a repeat
@@ -47,6 +48,7 @@ class Loop(NamedTuple):
     taps: int
     is_forward: int
     accumulates: int  # whether it adds to the result, in place of a bias
+    finishes: int  # whether it has a residual or an activation
     keeps_filters: int  # whether all transformed filters fit in scratch memory
     tile_block: int
     depth_block: int
@@ -55,8 +57,10 @@ class Loop(NamedTuple):
     data_step: int
     sum_pitch: int
     sum_step: int
+    panel_width: int
     panel_step: int
     filter_step: int
+    weights_group_step: int
 
 
 class Scratch(NamedTuple):
@@ -88,12 +92,13 @@ def convolve_items(
     counter: int,
     a: int,
     weights: int,
-    bias: int,
+    epilogue: int,
     out: int,
     scratch: int,
 ) -> None:
     """The forward pass or dgrad. An item is a range of tiles and of the result's channels."""
-    depth, size = source.channels, loop.itemsize
+    depth, size, words = source.channels, loop.itemsize, table_at(epilogue)
+    pixels = target.window_height * target.window_width
     fill_table(scratch + at.data_table, loop.products, scratch + at.data, loop.data_step)
     fill_table(scratch + at.sum_table, loop.products, scratch + at.sums, loop.sum_step)
     fill_table(
@@ -109,9 +114,9 @@ def convolve_items(
             return
         item = items[index]
         group_a, first_out = a + item.group * depth * size, item.group * target.channels * size
-        group_weights = weights + first_out * depth * loop.taps
-        addend = bias + first_out if bias else loop.zeros
-        fill_table(scratch + at.addends, target.window_height * target.window_width, addend, 0)
+        group_weights = weights + item.group * loop.weights_group_step
+        bias = words[BIAS] + first_out if words[BIAS] else loop.zeros
+        fill_table(scratch + at.addends, pixels, loop.zeros if loop.finishes else bias, 0)
         tiles_end, columns_end = item.first_tile + item.tiles, item.first_column + item.columns
         for first_tile in range(item.first_tile, tiles_end, loop.tile_block):
             tiles = min(loop.tile_block, tiles_end - first_tile)
@@ -135,8 +140,13 @@ def convolve_items(
                 for tile in range(tiles):
                     sink = scratch + at.spare - offset
                     list_window(loop, target, out + first_out, first_tile + tile, sink, window)
-                    row = tile * loop.sum_pitch
-                    call(target.transform, (sums, row, window, offset, addends, offset, columns))
+                    if words[RESIDUAL]:
+                        residual = words[RESIDUAL] + first_out
+                        list_window(loop, target, residual, first_tile + tile, loop.zeros, addends)
+                    places = (sums, tile * loop.sum_pitch, window, offset, addends, offset)
+                    call(target.transform, (*places, columns, bias + offset, words[CLAMP]))
+                    if words[SILU]:
+                        call(words[SILU], (window, pixels, offset, columns))
             if loop.keeps_filters:
                 kept = (item.group, item.first_column)
 
@@ -154,14 +164,20 @@ def _transform_filters(
     """Pack a block of each tap as a register tile reads it, then mix the taps."""
     (all_depth, all_columns), (k, depth, column, columns) = sizes, block
     rows, size, panel_row = scratch + at.source_rows, loop.itemsize, loop.tile_width * loop.itemsize
-    if loop.is_forward:  # [column][tap][k]
+    taps, filters = scratch + at.tap_table, scratch + at.filter_table
+    source_step = loop.panel_step  # from one panel of a tap to the next
+    if not loop.pack_filters:  # [panel][tap][k][column]
+        tap_step = all_depth * loop.panel_width * size
+        source_step = loop.taps * tap_step
+        first = weights + column // loop.tile_width * source_step + k * loop.panel_width * size
+        fill_table(taps, loop.taps, first, tap_step)
+    elif loop.is_forward:  # [column][tap][k]
         row_step = loop.taps * all_depth * size
         fill_table(rows, columns, weights + column * row_step, row_step)
     else:  # [k][tap][column]
         row_step = loop.taps * all_columns * size
         fill_table(rows, depth, weights + k * row_step, row_step)
-    taps, filters = scratch + at.tap_table, scratch + at.filter_table
-    for tap in range(loop.taps):
+    for tap in range(loop.taps if loop.pack_filters else 0):
         packed = table_at(taps)[tap]
         if loop.is_forward:
             offset = (tap * all_depth + k) * size
@@ -173,8 +189,8 @@ def _transform_filters(
                 (rows, depth, offset, columns, packed, panel_row, loop.panel_step),
             )
     for panel in range(-(-columns // loop.tile_width)):
-        offset, length = panel * loop.panel_step, depth * loop.tile_width
-        call(loop.transform_filters, (taps, offset, filters, slot + offset, 0, 0, length))
+        places = (taps, panel * source_step, filters, slot + panel * loop.panel_step)
+        call(loop.transform_filters, (*places, 0, 0, depth * loop.panel_width))
 
 
 @compiled_part
@@ -188,7 +204,7 @@ def _multiply(
     for product in range(loop.products):
         segment[0], segment[1] = product * loop.data_step + k * loop.itemsize, depth
         b = scratch + at.filters + slot + table_at(loop.filter_of)[2 * product] * loop.filter_step
-        steps = (loop.itemsize, loop.tile_width * loop.itemsize, loop.panel_step)
+        steps = (loop.itemsize, loop.panel_width * loop.itemsize, loop.panel_step)
         multiply_rows(loop, at, tiles, columns, b, steps, product * loop.sum_step, k > 0, scratch)
 
 
@@ -211,7 +227,7 @@ def multiply_rows(
         height = min(loop.tile_rows, rows - row)
         prefetch = a_rows + height * WORD if row + height < rows else scratch + at.next_a_rows
         operands = (a_rows, 0, a_step, scratch + at.segment, 1, b, b_step, panel_step)
-        result = (out_rows, out_offset, height, columns, 0, accumulate)
+        result = (out_rows, out_offset, height, columns, 0, accumulate, 0, 0)
         call(loop.tile, (*operands, *result, prefetch, loop.tile_rows - 1, UNROLL * a_step))
 
 
@@ -224,7 +240,7 @@ def wgrad_items(
     counter: int,
     x: int,
     out_grad: int,
-    bias: int,
+    epilogue: int,
     out: int,
     scratch: int,
 ) -> None:

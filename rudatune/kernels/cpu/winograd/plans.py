@@ -10,14 +10,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rudatune.errors import Unsupported
+from rudatune.kernels.cpu.activation import activation_words
 from rudatune.kernels.cpu.codegen.compiler import routine_address
 from rudatune.kernels.cpu.codegen.simd import WORD
+from rudatune.kernels.cpu.epilogue import with_residual_apart
 from rudatune.kernels.cpu.gemm.conv_maps import phases_by_axis
 from rudatune.kernels.cpu.gemm.implicit_gemm import product_tile
 from rudatune.kernels.cpu.gemm.matrix import record_type
 from rudatune.kernels.cpu.gemm.packing import CopyRows, TransposeRows
 from rudatune.kernels.cpu.gemm.register_tile import UNROLL, ProductTile
 from rudatune.kernels.cpu.host import Host, Kernel, ceil_div, even_block, odd_lines, register_tiles
+from rudatune.kernels.cpu.panels import Panels, panel_width, reading
 from rudatune.kernels.cpu.parallel.launch import Launch, PartialSums
 from rudatune.kernels.cpu.parallel.partition import Dimension, split_work, useful_threads
 from rudatune.kernels.cpu.parallel.scratch import lay_out
@@ -29,6 +32,7 @@ from rudatune.kernels.cpu.winograd.matrices import (
     forward_matrices,
     transposed,
 )
+from rudatune.kernels.cpu.winograd.refusals import refusing_unsafe_values
 from rudatune.kernels.cpu.winograd.transforms import Transform
 from rudatune.kernels.cpu.winograd.volumes import plan_volume
 from rudatune.kernels.tasks import ITEMSIZE, ConvTask, Layout
@@ -39,6 +43,7 @@ KEPT_FILTER_BYTES = 4 << 20
 TILES_WITH_KEPT_FILTERS = 24
 TILES_PER_FILTER_TRANSFORM = 128
 DEPTH_BLOCK = 256
+MIN_DEPTH_BLOCK = 64
 COLUMN_BLOCK = 64
 MAX_CHAIN = 256  # blocks of tiles added one after another
 
@@ -57,9 +62,9 @@ class _BlockSizes(NamedTuple):
 def plan_winograd(task: ConvTask, host: Host, *, tile: int) -> Kernel:
     """`tile` is the results along each axis, for each phase of a strided dgrad."""
     plan = functools.partial(_plan_planes, tile)
-    return (
-        plan_volume(plan, task, host) if len(task.problem.kernel) == 3 else plan(task, host, False)
-    )
+    is_volume = len(task.problem.kernel) == 3
+    kernel = plan_volume(plan, task, host) if is_volume else plan(task, host, False)
+    return refusing_unsafe_values(kernel, task, host)
 
 
 def _plan_planes(tile: int, task: ConvTask, host: Host, accumulates: bool) -> Kernel:
@@ -118,6 +123,15 @@ class _Planner:
         work = self.groups * self.tiles * self.products * self.depth * self.columns
         self.threads = useful_threads(host, work // self.tile.lanes)
         self.thread_bytes = min(THREAD_BYTES, WORKSPACE_BYTES // self.threads)
+        self.finishes = bool(task.residual or task.activation)
+        self.is_ragged = self.columns % self.tile.lanes != 0
+        # Packed filters are not kept transformed. That would take up to four times the memory,
+        # and reading so much from memory takes longer than the transform does.
+        self.panels, self.panel_width = None, self.tile.width
+        if task.packed and not self.is_ragged:
+            self.panel_width = panel_width(self.columns, self.tile.width, self.tile.lanes)
+            sizes = self.groups, self.columns, self.taps * self.depth, self.panel_width
+            self.panels = Panels(*sizes, self.itemsize)
 
     def convolution(self) -> Kernel:
         tile, is_forward = self.tile, self.task.conv_pass == "forward"
@@ -134,9 +148,13 @@ class _Planner:
         tile_bytes = self.products * (self.depth + COLUMN_BLOCK) * self.itemsize
         max_tiles = TILES_WITH_KEPT_FILTERS if keeps_filters else TILES_PER_FILTER_TRANSFORM
         max_tiles = min(max_tiles, self.thread_bytes // 2 // tile_bytes)
+        max_depth = DEPTH_BLOCK
+        if self.panels and not keeps_filters:  # a transformed block is to stay in the L2 cache
+            row_bytes = self.filter_values * COLUMN_BLOCK * self.itemsize
+            max_depth = min(max(self.host.l2_bytes // 2 // row_bytes, MIN_DEPTH_BLOCK), max_depth)
         blocks = _BlockSizes(
             tiles=even_block(max(count for _, count in parts[1]), max_tiles, tile.rows),
-            depth=even_block(self.depth, DEPTH_BLOCK, UNROLL),
+            depth=even_block(self.depth, max_depth, UNROLL),
             columns=even_block(self.columns, COLUMN_BLOCK, tile.width),
             keeps_filters=keeps_filters,
         )
@@ -147,7 +165,7 @@ class _Planner:
             blocks,
             data_row=self.depth,
             sum_rows=blocks.tiles,
-            pack_filters=routine_address(pack, self.host.folder),
+            pack_filters=0 if self.panels else routine_address(pack, self.host.folder),
             transform_filters=self._transform(self.down.filter, self.across.filter),
         )
         slots = ceil_div(self.depth, blocks.depth) * ceil_div(self.columns, blocks.columns)
@@ -157,8 +175,12 @@ class _Planner:
             self.products * loop.sum_step,
             self.taps * loop.filter_step,
         )
-        target = self._result_windows(self._transform(self.down.result, self.across.result, True))
-        return self._launch(convolve_items, loop, target, floats, self._items(parts, 0), tables)
+        results = self._transform(self.down.result, self.across.result, True, self.finishes)
+        target, items = self._result_windows(results), self._items(parts, 0)
+        kernel = reading(
+            self.panels, self._launch(convolve_items, loop, target, floats, items, tables)
+        )
+        return with_residual_apart(kernel, self.task) if self.is_ragged else kernel
 
     def wgrad(self) -> Kernel:
         tile = self.tile
@@ -199,9 +221,11 @@ class _Planner:
         shape, strides = self.task.out[:2]
         return PartialSums(launch, len(parts[1]), shape, strides, self.itemsize)
 
-    def _transform(self, down: Rows, across: Rows, adds: bool = False) -> int:
+    def _transform(
+        self, down: Rows, across: Rows, adds: bool = False, finishes: bool = False
+    ) -> int:
         vectors = {"itemsize": self.itemsize, "lanes": self.tile.lanes}
-        routine = Transform(**vectors, down=down, across=across, adds=adds)
+        routine = Transform(**vectors, down=down, across=across, adds=adds, finishes=finishes)
         return routine_address(routine, self.host.folder)
 
     def _items(self, parts: list[list[tuple[int, int]]], part_bytes: int) -> Any:
@@ -228,7 +252,8 @@ class _Planner:
         data_pitch, sum_pitch = (
             odd_lines(row * self.itemsize) for row in (data_row, blocks.columns)
         )
-        panel_step = odd_lines(blocks.depth * self.tile.width * self.itemsize)
+        panel_step = odd_lines(blocks.depth * self.panel_width * self.itemsize)
+        plain_group_step = self.columns * self.taps * self.depth * self.itemsize
         loop = Loop(
             tile=routine_address(self.tile, self.host.folder),
             **routines,
@@ -245,6 +270,7 @@ class _Planner:
             taps=self.taps,
             is_forward=int(self.task.conv_pass == "forward"),
             accumulates=int(self.accumulates),
+            finishes=int(self.finishes),
             keeps_filters=int(blocks.keeps_filters),
             tile_block=blocks.tiles,
             depth_block=blocks.depth,
@@ -253,8 +279,10 @@ class _Planner:
             data_step=odd_lines(blocks.tiles * data_pitch),
             sum_pitch=sum_pitch,
             sum_step=odd_lines(sum_rows * sum_pitch),
+            panel_width=self.panel_width,
             panel_step=panel_step,
             filter_step=odd_lines(ceil_div(blocks.columns, self.tile.width) * panel_step),
+            weights_group_step=self.panels.group_step if self.panels else plain_group_step,
         )
         return loop, (zeros, filter_of)
 
@@ -285,7 +313,17 @@ class _Planner:
             raise Unsupported(f"these channels would need {size >> 20} MB of workspace")
         threads = min(self.threads, WORKSPACE_BYTES // size)
         fixed = (loop, source, second, Scratch(*offsets))
-        return Launch(function, fixed, items, size, threads, self.host, keep_alive=tables)
+        activation = activation_words(self.task, self.host)
+        return Launch(
+            function,
+            fixed,
+            items,
+            size,
+            threads,
+            self.host,
+            keep_alive=tables,
+            activation=activation,
+        )
 
 
 def _windows(layout: Layout, transform: int, channels: int, geometry: tuple[int, ...]) -> Windows:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import attrs
@@ -17,7 +18,8 @@ class Transform:
     """`targets = down @ sources @ across.T`, plus `addends` if it `adds`.
 
     The three are tables of addresses in row-major order, each with an offset. `length` is at
-    least one vector; if it is ragged, the last vector overlaps the one before.
+    least one vector; if it is ragged, the last vector overlaps the one before. If it `finishes`,
+    it also adds `bias` to every target, and clamps to `bounds` unless that is 0.
     """
 
     itemsize: int
@@ -25,12 +27,17 @@ class Transform:
     down: Rows
     across: Rows
     adds: bool = False
-    arguments = 7
+    finishes: bool = False
+    arguments = 9  # the last two may be left out, unless it `finishes`
 
     def emit(self, code: Code) -> None:
-        sources, source_offset, targets, target_offset, addends, addend_offset, length = (
-            code.arguments
-        )
+        sources, source_offset, targets, target_offset = code.arguments[:4]
+        addends, addend_offset, length, bias, bounds = code.arguments[4:]
+        limits = [code.variable(code.constant(limit)) for limit in (-math.inf, math.inf)]
+        if self.finishes:
+            with code.when(bounds.is_set()):
+                for at, limit in enumerate(limits):
+                    limit.set(code.broadcast(bounds, at * self.itemsize))
         height, width = len(self.down[0]), len(self.across[0])
         with code.loop(0, length, self.lanes) as channel:
             along = channel.at_most(length - self.lanes) * self.itemsize
@@ -49,6 +56,9 @@ class Transform:
                     if self.adds:
                         addend = code.load(code.entry(addends, index), addend_offset + along)
                         value = code.add(value, addend)
+                    if self.finishes:
+                        value = code.add(value, code.load(bias, along))
+                        value = code.clamp(value, *(limit.get() for limit in limits))
                     code.store(value, code.entry(targets, index), write_at)
 
 

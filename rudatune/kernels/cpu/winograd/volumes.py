@@ -12,9 +12,10 @@ from typing import Any
 import attrs
 import numpy as np
 
-from rudatune.kernels.cpu.host import Host, Kernel
+from rudatune.kernels.cpu.epilogue import with_epilogue_after
+from rudatune.kernels.cpu.host import NO_EPILOGUE, Epilogue, Host, Kernel
 from rudatune.kernels.cpu.views import view_of
-from rudatune.kernels.tasks import ITEMSIZE, ConvTask, Layout, dense
+from rudatune.kernels.tasks import ITEMSIZE, ConvTask, Layout, dense, without_epilogue
 
 _PER_AXIS = ("in_spatial", "kernel", "stride", "padding", "dilation")
 
@@ -25,6 +26,8 @@ PlanePlanner = Callable[[ConvTask, Host, bool], Kernel]
 def plan_volume(plan_planes: PlanePlanner, task: ConvTask, host: Host) -> Kernel:
     if flat := _with_planes_as_lines(task):
         return plan_planes(flat, host, False)
+    if task.residual or task.activation:  # no single launch sees the whole sum
+        return with_epilogue_after(plan_volume(plan_planes, without_epilogue(task), host), task)
     problem, itemsize, is_wgrad = task.problem, ITEMSIZE[task.dtype], task.conv_pass == "wgrad"
     x, weights, y = _by_role(task)
     tap_layout = dense((weights.shape[0], *weights.shape[2:]), itemsize)
@@ -36,7 +39,7 @@ def plan_volume(plan_planes: PlanePlanner, task: ConvTask, host: Host) -> Kernel
         x_planes = Layout((planes, *x.shape[2:]), (stride * x.strides[1], *x.strides[2:]), 0)
         y_planes = Layout((planes, *y.shape[2:]), y.strides[1:], 0)
         part = _with_roles(task, x_planes, tap_layout, y_planes, batch=planes, **axes)
-        return plan_planes(part, host, not is_wgrad)
+        return plan_planes(attrs.evolve(part, bias=None, packed=False), host, not is_wgrad)
 
     taps = []  # each with its kernel, and the offsets of its first planes of x and y
     for tap in range(problem.kernel[0]):
@@ -46,24 +49,24 @@ def plan_volume(plan_planes: PlanePlanner, task: ConvTask, host: Host) -> Kernel
             x_offset = (first * stride + shift) * x.strides[1]
             taps.append((tap, kernel(end - first), x_offset, first * y.strides[1]))
 
-    def convolve(a: int, b: int, bias: int, out: int) -> None:
+    def convolve(a: int, b: int, epilogue: Epilogue, out: int) -> None:
         by_tap = view_of(b, weights, task.dtype).swapaxes(0, 1).copy()
         result = view_of(out, task.out, task.dtype)
         for image in range(problem.batch):
-            result[image] = view_of(bias, task.bias, task.dtype) if task.bias else 0
+            result[image] = view_of(epilogue[0], task.bias, task.dtype) if task.bias else 0
             a_at, out_at = a + image * task.a.strides[0], out + image * task.out.strides[0]
             for tap, run, x_at, y_at in taps:
                 source, target = (x_at, y_at) if task.conv_pass == "forward" else (y_at, x_at)
-                run(a_at + source, by_tap[tap].ctypes.data, 0, out_at + target)
+                run(a_at + source, by_tap[tap].ctypes.data, NO_EPILOGUE, out_at + target)
 
-    def wgrad(a: int, b: int, bias: int, out: int) -> None:
+    def wgrad(a: int, b: int, epilogue: Epilogue, out: int) -> None:
         result = view_of(out, weights, task.dtype)
         result[...] = 0
         part = np.empty(tap_layout.shape, result.dtype)
         for image in range(problem.batch):
             a_at, b_at = a + image * x.strides[0], b + image * y.strides[0]
             for tap, run, x_at, y_at in taps:
-                run(a_at + x_at, b_at + y_at, 0, part.ctypes.data)
+                run(a_at + x_at, b_at + y_at, NO_EPILOGUE, part.ctypes.data)
                 with np.errstate(all="ignore"):
                     result[:, tap] += part
 
@@ -85,7 +88,7 @@ def _with_planes_as_lines(task: ConvTask) -> ConvTask | None:
     axes = {name: getattr(problem, name)[:2] for name in _PER_AXIS}
     axes["in_spatial"] = merged(x).shape[1:-1]
     flat = _with_roles(task, merged(x), merged(weights), merged(y), **axes)
-    return attrs.evolve(flat, bias=task.bias)
+    return attrs.evolve(flat, residual=task.residual and flat.out)
 
 
 def _by_role(task: ConvTask) -> tuple[Layout, Layout, Layout]:
@@ -98,4 +101,4 @@ def _with_roles(task: ConvTask, x: Layout, weights: Layout, y: Layout, **sizes: 
     by_pass = {"forward": (x, weights, y), "dgrad": (y, weights, x), "wgrad": (x, y, weights)}
     a, b, out = by_pass[task.conv_pass]
     problem = attrs.evolve(task.problem, **sizes)
-    return attrs.evolve(task, problem=problem, a=a, b=b, bias=None, out=out)
+    return attrs.evolve(task, problem=problem, a=a, b=b, out=out)

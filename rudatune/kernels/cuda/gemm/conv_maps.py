@@ -124,7 +124,7 @@ class ForwardMap(_WindowMap):
 
     k_major = (True, True)
     b_consecutive_k = False
-    has_bias = True
+    has_epilogue = True
 
     def problem(self, shape: WindowShape, index: Value) -> GemmProblem:
         return self._problem(shape, index, window.only_phase(shape.axes))
@@ -149,7 +149,7 @@ class DgradMap(_WindowMap):
 
     k_major = (True, False)
     b_consecutive_k = True
-    has_bias = False
+    has_epilogue = False
 
     def problem(self, shape: WindowShape, index: Value) -> GemmProblem:
         return self._problem(shape, *window.locate_phase(shape.axes, index))
@@ -194,7 +194,7 @@ class WgradMap:
     width: int
     k_major = (False, False)
     b_consecutive_k = False
-    has_bias = False
+    has_epilogue = False
     shape_type = WgradShape
 
     def problem(self, shape: WgradShape, index: Value) -> GemmProblem:

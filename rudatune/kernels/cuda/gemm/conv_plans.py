@@ -14,8 +14,15 @@ from rudatune.kernels.cuda.gemm.cost_model import GemmShape, choose_splits, tile
 from rudatune.kernels.cuda.gemm.kernel import Gemm
 from rudatune.kernels.cuda.instructions import CHUNK
 from rudatune.kernels.cuda.parameters import ceil_div, divisor, round_up
-from rudatune.kernels.cuda.plans import MAX_INDEX, Gpu, LaunchPlan, TensorMap, View
-from rudatune.kernels.cuda.repack import chunked, kernel_output, limit_splits, unpack_output
+from rudatune.kernels.cuda.plans import MAX_INDEX, Gpu, LaunchPlan, PlannedEpilogue, TensorMap, View
+from rudatune.kernels.cuda.repack import (
+    chunked,
+    kernel_output,
+    limit_splits,
+    output_with_residual,
+    split_activation,
+    unpack_output,
+)
 from rudatune.kernels.tasks import ConvPass, ConvProblem, ConvTask, DType
 
 # The bits in which an im2col tensor map holds a corner, and a copy a tap, by spatial axes.
@@ -47,7 +54,7 @@ def plan_conv(gpu: Gpu, config: GemmConfig, task: ConvTask) -> LaunchPlan:
     if task.conv_pass == "wgrad":
         _plan_wgrad(plan, gemm, task.problem, views)
     else:
-        _plan_window(plan, gemm, task.problem, views, backward=task.conv_pass == "dgrad")
+        _plan_window(plan, gemm, task, views)
     return plan
 
 
@@ -55,9 +62,8 @@ def _activation_strides(view: View) -> maps.Strides:
     return maps.Strides(outer=view.chunk_strides[0], group=view.chunk_strides[-1])
 
 
-def _plan_window(
-    plan: LaunchPlan, gemm: Gemm, problem: ConvProblem, views: window.Operands, *, backward: bool
-) -> None:
+def _plan_window(plan: LaunchPlan, gemm: Gemm, task: ConvTask, views: window.Operands) -> None:
+    problem, backward = task.problem, task.conv_pass == "dgrad"
     source, result = (views.y, views.x) if backward else (views.x, views.y)
     by_tma = gemm.loader == "tma"
     source = chunked(plan, source, dense=by_tma and not _suits_im2col(source))
@@ -74,7 +80,9 @@ def _plan_window(
     m, n = problem.batch * math.prod(pixels), result.shape[-1]
     problems = problem.groups * phases
     splits = choose_splits(plan.gpu, gemm, GemmShape(problems, m, n, ceil_div(k, phases)))
-    output = kernel_output(plan, result, limit_splits(result, splits))
+    output, residual = output_with_residual(
+        plan, result, views.residual, limit_splits(result, splits)
+    )
     target = output.first()
 
     line = weights.shape[-1] * weights.itemsize if by_tma else CHUNK
@@ -101,8 +109,10 @@ def _plan_window(
         inputs = _im2col(problem, source, axes, (gemm.k, gemm.tile.m)), _weight_boxes(gemm, weights)
     grid = plan_grid(gemm.tile, m, n, output, phases)
     blocks = output.shape[0] * problems * tile_count(gemm.tile, m, n)
-    plan.launch(gemm, blocks, (*inputs, bias, target), grid, shape)
-    unpack_output(plan, output, result)
+    now, later = split_activation(task.activation, output.shape[0])
+    epilogue = PlannedEpilogue(bias, residual, now)
+    plan.launch(gemm, blocks, (*inputs, target), grid, shape, epilogue=epilogue)
+    unpack_output(plan, output, result, later)
 
 
 def _plan_wgrad(plan: LaunchPlan, gemm: Gemm, problem: ConvProblem, views: window.Operands) -> None:
@@ -136,7 +146,8 @@ def _plan_wgrad(plan: LaunchPlan, gemm: Gemm, problem: ConvProblem, views: windo
         matrix = out_grad.reshaped((pixels, channels), (channels * x.itemsize, x.itemsize))
         inputs = TensorMap(matrix, (a_panel, gemm.k)), _im2col(problem, x, axes, (b_panel, gemm.k))
     blocks = splits * problem.groups * tile_count(gemm.tile, m, n)
-    plan.launch(gemm, blocks, (*inputs, None, output), plan_grid(gemm.tile, m, n, output), shape)
+    grid = plan_grid(gemm.tile, m, n, output)
+    plan.launch(gemm, blocks, (*inputs, output), grid, shape, epilogue=PlannedEpilogue())
     unpack_output(plan, output, views.weights)
 
 

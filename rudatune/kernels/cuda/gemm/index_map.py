@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
+from rudatune.kernels.cuda.activation import Epilogue
 from rudatune.kernels.cuda.parameters import Divisor, Int32, divide
 from rudatune.kernels.cuda.tracing import Value, constant, minimum, select
 
@@ -72,8 +73,8 @@ class Params(NamedTuple):
 
     a: Value
     b: Value
-    bias: Value
     out: Value
+    epilogue: Epilogue
     grid: Grid
     shape: Any  # specific to the index map
 
@@ -97,7 +98,7 @@ class IndexMap(Protocol):
         """Whether a thread loads consecutive k of B, which then share their index arithmetic."""
 
     @property
-    def has_bias(self) -> bool: ...
+    def has_epilogue(self) -> bool: ...
 
     @property
     def shape_type(self) -> type:
@@ -131,6 +132,6 @@ class IndexMap(Protocol):
 
 
 class BiasMap(Protocol):
-    """An index map whose epilogue adds a bias."""
+    """An index map that `has_epilogue`."""
 
     def bias_offset(self, params: Params, problem: GemmProblem) -> Value: ...

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import attrs
 
+from rudatune.kernels.cuda.activation import Epilogue
 from rudatune.kernels.cuda.compiler import KernelSource
 from rudatune.kernels.cuda.elements import Element
 from rudatune.kernels.cuda.gemm import multipliers
@@ -105,8 +106,8 @@ class Gemm:
         return KernelSource(
             name,
             kernel,
-            addresses=4 - maps,
-            structs=(Grid, self.index_map.shape_type),
+            addresses=3 - maps,
+            structs=(Epilogue, Grid, self.index_map.shape_type),
             rank=self.index_map.rank,
             tensor_maps=maps,
             resident_blocks=self.resident_blocks,

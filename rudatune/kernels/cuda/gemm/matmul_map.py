@@ -61,7 +61,7 @@ class MatmulMap:
     k_major: tuple[bool, bool]
     width: int  # elements in a chunk
     b_consecutive_k = False
-    has_bias = False
+    has_epilogue = True
     shape_type = MatmulShape
     rank = BATCH_AXES
 
@@ -83,6 +83,9 @@ class MatmulMap:
 
     def out_column(self, params: Params, column: Value) -> tuple[Value, Value]:
         return column, column < params.grid.n
+
+    def bias_offset(self, params: Params, problem: GemmProblem) -> Value:
+        return constant(0)
 
     def a_box(self, params: Params, problem: GemmProblem, row: Value, k: Value) -> Box:
         return self._box(0, problem, [axis.a_stride for axis in params.shape.batch], row, k)

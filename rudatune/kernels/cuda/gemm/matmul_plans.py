@@ -11,16 +11,23 @@ from rudatune.kernels.cuda.gemm.kernel import Gemm
 from rudatune.kernels.cuda.gemm.matmul_map import BATCH_AXES, MatmulMap, matmul_shape
 from rudatune.kernels.cuda.gemm.tiling import SharedTile
 from rudatune.kernels.cuda.instructions import CHUNK
-from rudatune.kernels.cuda.matrices import fold_batch_into_rows, matrices, runs_along_k
+from rudatune.kernels.cuda.matrices import bias_row, fold_batch_into_rows, matrices, runs_along_k
 from rudatune.kernels.cuda.plans import (
     Gpu,
     LaunchPlan,
+    PlannedEpilogue,
     TensorMap,
     View,
     fit_leading_axes,
     require_32_bit_indices,
 )
-from rudatune.kernels.cuda.repack import chunked, kernel_output, limit_splits, unpack_output
+from rudatune.kernels.cuda.repack import (
+    chunked,
+    limit_splits,
+    output_with_residual,
+    split_activation,
+    unpack_output,
+)
 from rudatune.kernels.tasks import DType, MatmulTask
 
 
@@ -31,11 +38,11 @@ def matmul_variant(
 
 
 def plan_matmul(gpu: Gpu, config: GemmConfig, task: MatmulTask) -> LaunchPlan:
-    a, b, out = matrices(task)
+    a, b, out, residual = matrices(task)
     k_major = runs_along_k(a), runs_along_k(b)
     gemm = matmul_variant(gpu, config, k_major, task.dtype, task.tf32)
-    require_32_bit_indices(a, b, out)
-    a, b, out = fold_batch_into_rows(a, b, out)
+    require_32_bit_indices(a, b, out, residual)
+    a, b, out, residual = fold_batch_into_rows(a, b, out, residual)
     *batch, m, n = out.shape
 
     plan, by_tma = LaunchPlan(gpu), config.loader == "tma"
@@ -47,17 +54,21 @@ def plan_matmul(gpu: Gpu, config: GemmConfig, task: MatmulTask) -> LaunchPlan:
     tiles = tile_count(gemm.tile, m, n)
     splits = choose_splits(gpu, gemm, GemmShape(math.prod(batch), m, n, task.k))
     splits = limit_splits(out, max(splits, splits_for_accuracy(gemm, task.k)))
-    output = kernel_output(plan, out, splits)
+    output, residual = output_with_residual(plan, out, residual, splits)
+    bias = (row := bias_row(task)) and chunked(plan, row)
+    now, later = split_activation(task.activation, splits)
 
     grid = plan_grid(gemm.tile, m, n, output)
-    for piece in fit_leading_axes([a, b, output.first()], 2, BATCH_AXES):
+    views = [a, b, output.first(), residual or output.first()]
+    for *piece, addend in fit_leading_axes(views, 2, BATCH_AXES):
         shape = matmul_shape(piece, task.k, out_unit=CHUNK)
         inputs: list[View | TensorMap] = [*piece[:2]]
         if by_tma:
             inputs = [_boxes(*pair) for pair in zip(piece[:2], gemm.shared_tiles(), strict=True)]
         blocks = splits * math.prod(piece[2].shape[:-2]) * tiles
-        plan.launch(gemm, blocks, (*inputs, None, piece[2]), grid, shape)
-    unpack_output(plan, output, out)
+        epilogue = PlannedEpilogue(bias, residual and addend, now)
+        plan.launch(gemm, blocks, (*inputs, piece[2]), grid, shape, epilogue=epilogue)
+    unpack_output(plan, output, out, later)
     return plan
 
 

@@ -61,9 +61,9 @@ def multistage_kernel(loader: Loader, multiplier: Multiplier) -> Any:
     fetch, finish = traced(loader.fetch), traced(loader.finish)
     locate, advance = traced(loader.locate), traced(loader.advance)
 
-    def kernel(a: Value, b: Value, bias: Value, out: Value, grid: Grid, shape: Any) -> None:
-        # a: [m, k]; b: [k, n]; bias: [n], or null; out: [m, n]; each as the index map finds it
-        params, work = locate(a, b, bias, out, grid, shape)
+    def kernel(a: Value, b: Value, out: Value, epilogue: Any, grid: Grid, shape: Any) -> None:
+        # a: [m, k]; b: [k, n]; out: [m, n]; each as the index map finds it
+        params, work = locate(a, b, out, epilogue, grid, shape)
         reading, writing = prologue(params, work)
         accum = zeros()
         first = load_slice_0(work, reading)

@@ -72,8 +72,8 @@ def warp_specialized_kernel(loader: TmaLoader, multiplier: WgmmaMultiplier) -> A
     locate, advance, zeros = traced(loader.locate), traced(loader.advance), traced(multiplier.zeros)
     finish = traced(multiplier.finish)
 
-    def kernel(a: Value, b: Value, bias: Value, out: Value, grid: Grid, shape: Any) -> None:
-        params, work = locate(a, b, bias, out, grid, shape)
+    def kernel(a: Value, b: Value, out: Value, epilogue: Any, grid: Grid, shape: Any) -> None:
+        params, work = locate(a, b, out, epilogue, grid, shape)
         warpgroup, is_consumer, is_issuer, state = prologue(params)
         if is_consumer:
             accum, previous = zeros(), state
