@@ -9,8 +9,9 @@ except ModuleNotFoundError as error:
         "rudatune.torch needs PyTorch: pip install 'rudatune[torch]'", name="torch"
     ) from None
 
+from rudatune.torch.freezing.frozen import freeze
 from rudatune.torch.functional import conv1d, conv2d, conv3d
 from rudatune.torch.layers import convert
 from rudatune.torch.tuned import tuned
 
-__all__ = ["conv1d", "conv2d", "conv3d", "convert", "tuned"]
+__all__ = ["conv1d", "conv2d", "conv3d", "convert", "freeze", "tuned"]

@@ -170,7 +170,7 @@ def _usual_call(axes: int, x: Any, weight: Any, bias: Any, options: Any) -> Chec
         or not (bias is None or type(bias) in PLAIN_TYPES)
         or (torch.is_grad_enabled() and needs_grad(x, weight, bias))
         or torch.is_autocast_enabled("cpu")
-        or _is_intercepted()
+        or is_intercepted()
     ):
         return None
     traits = describe_plain(x), describe_plain(weight), bias is not None and describe_plain(bias)
@@ -204,7 +204,7 @@ if hasattr(os, "register_at_fork"):  # a child may not be able to run the candid
     os.register_at_fork(after_in_child=_check_usual_call.cache_clear)
 
 
-def _is_intercepted() -> bool:
+def is_intercepted() -> bool:
     """Whether something that knows only PyTorch's operators would see ours.
 
     TorchScript cannot record their symbolic sizes, they have no rule for `torch.func` or
@@ -218,17 +218,21 @@ def _is_intercepted() -> bool:
     )
 
 
+def has_kernels_for(tensor: Tensor) -> bool:
+    return tensor.dtype in _DTYPES and (tensor.is_cpu or (tensor.is_cuda and _HAS_CUDA_KERNELS))
+
+
 def _operands(axes: int, x: Any, weight: Any, bias: Any) -> tuple[Any, Any, Any] | None:
     """With a batch axis, and cast as autocast would. `None` if they are for PyTorch to run."""
     tensors = [x, weight] if bias is None else [x, weight, bias]
     for each in tensors:
         if type(each) not in _TYPES or each.layout != torch.strided or each.is_nested:
             return None
-        if each.dtype not in _DTYPES or each.device != x.device:
+        if not has_kernels_for(each) or each.device != x.device:
             return None
-    if not (x.is_cpu or (x.is_cuda and _HAS_CUDA_KERNELS)) or weight.dim() != axes + 2:
+    if weight.dim() != axes + 2:
         return None
-    if _is_intercepted():
+    if is_intercepted():
         return None
     if torch.is_autocast_enabled(kind := "cpu" if x.is_cpu else "cuda"):
         dtype = torch.get_autocast_dtype(kind)

@@ -56,6 +56,13 @@ def convert(model: Model) -> Model:
     return model
 
 
+def revert(model: nn.Module) -> None:
+    """Undoes `convert`."""
+    for layer in model.modules():
+        for name in [name for name, value in vars(layer).items() if type(value) is _Method]:
+            del vars(layer)[name]
+
+
 class _Method:
     """A function bound to the layer that holds it: weakly, or the two would be a cycle."""
 

@@ -1,17 +1,26 @@
-"""Converted models against eager channels-last PyTorch, with ONNX Runtime beside them.
+"""Converted and frozen models, against eager PyTorch and ONNX Runtime.
 
-python -m tests.benchmarks.whole_models [NETWORK ...] [--only inference training first-call]
+python -m tests.benchmarks.whole_models [NETWORK ...] [--only inference training frozen first-call]
+    [--formats default channels-last] [--dtypes float32 bfloat16] [--batches 1 8]
 
-Inference is at batch 1, and a training step at batch 8. ONNX Runtime, which folds the batch norms
-and fuses the activations, is timed if `onnxruntime` and `onnx` are installed. The first call is in
-the mode `adaptive`, in a new process with empty caches.
+inference, training: a converted model against eager PyTorch, in each format and dtype. Inference
+is at batch 1, and a training step at batch 8.
+
+frozen: from the default format and in float32, at batch 1, and ResNet-50 at 8 too. ONNX Runtime is
+timed if `onnxruntime` and `onnx` are installed. The size of the packed weights is printed too.
+
+first-call: a converted channels-last model in the mode `adaptive`, in a new process with empty
+caches.
 """
 
 import argparse
 import collections
 import copy
+import functools
+import gc
 import importlib.util
 import io
+import itertools
 import os
 import statistics
 import subprocess
@@ -23,16 +32,20 @@ import warnings
 import torch
 
 import rudatune.torch
+from rudatune.torch.freezing.constants import CONSTANTS
 from tests.benchmarks.networks import NETWORKS
 
-PARTS = ["inference", "training", "first-call"]
+PARTS = ["inference", "training", "frozen", "first-call"]
+FORMATS = {"default": torch.contiguous_format, "channels-last": torch.channels_last}
+TOLERANCES = {"float32": 1e-3, "bfloat16": 0.1}
 
 
-def prepared(name, batch, side):
+def prepared(name, batch, side, memory_format="channels-last", dtype="float32"):
     torch.manual_seed(0)
     make, default_side = NETWORKS[name]
     images = torch.randn(batch, 3, side or default_side, side or default_side)
-    return (each.to(memory_format=torch.channels_last) for each in (make(), images))
+    target = {"dtype": getattr(torch, dtype), "memory_format": FORMATS[memory_format]}
+    return (each.to(**target) for each in (make(), images))
 
 
 def seconds_of(run):
@@ -68,20 +81,60 @@ def onnx_side(model, images):
     return lambda: session.run(None, feed)
 
 
-def inference(name, arguments):
-    eager, images = prepared(name, 1, arguments.side)
+def assert_agree(ours, eager, images, dtype="float32"):
+    got, want = ours(images), eager(images)
+    assert (got - want).abs().max() <= TOLERANCES[dtype] * want.abs().max()
+
+
+def for_each_row(part):
+    def run(name, arguments):
+        for row in itertools.product(arguments.formats, arguments.dtypes):
+            part(name, arguments, *row)
+
+    return run
+
+
+@for_each_row
+def inference(name, arguments, memory_format, dtype):
+    eager, images = prepared(name, 1, arguments.side, memory_format, dtype)
     ours = rudatune.torch.convert(copy.deepcopy(eager.eval()))
     sides = {"rudatune": lambda: ours(images), "PyTorch": lambda: eager(images)}
-    if all(map(importlib.util.find_spec, ["onnx", "onnxruntime"])):
-        sides["ONNX Runtime"] = onnx_side(eager, images)
     with torch.inference_mode():
-        got, want = ours(images), eager(images)
-        assert (got - want).abs().max() <= 1e-3 * want.abs().max()
-        compare(f"{name}, inference", sides, arguments.rounds, calls=5)
+        assert_agree(ours, eager, images, dtype)
+        compare(f"{name}, inference, {memory_format}, {dtype}", sides, arguments.rounds, calls=5)
 
 
-def training(name, arguments):
-    eager, images = prepared(name, 8, arguments.side)
+def frozen(name, arguments):
+    gc.collect()  # so that no earlier model's tensor gives its id to one of this model
+    earlier = set(CONSTANTS)
+    eager, _ = prepared(name, 1, arguments.side, "default")
+    ours = rudatune.torch.freeze(eager.eval())
+    own = [derived for each, derived in CONSTANTS.items() if each not in earlier]
+    for batch in arguments.batches or ([1, 8] if name == "resnet50" else [1]):
+        _, images = prepared(name, batch, arguments.side, "default")
+        sides = {
+            "rudatune": functools.partial(ours, images),
+            "PyTorch": functools.partial(eager, images),
+        }
+        if all(map(importlib.util.find_spec, ["onnx", "onnxruntime"])):
+            sides["ONNX Runtime"] = onnx_side(eager, images)
+        with torch.inference_mode():
+            assert_agree(ours, eager, images)
+            compare(f"{name}, frozen, batch {batch}", sides, arguments.rounds, calls=5)
+    packed = sum(size_of(weights) for derived in own for weights, *_ in derived.folded.values())
+    share = packed / sum(each.nbytes for each in eager.parameters())
+    print(f"{name}, frozen: packed weights take {share:.2f} times the model's, and its copy 1 more")
+
+
+def size_of(weights):
+    if isinstance(weights, torch.Tensor):
+        return weights.nbytes
+    return sum(array.nbytes for array, _ in weights._forms.values())
+
+
+@for_each_row
+def training(name, arguments, memory_format, dtype):
+    eager, images = prepared(name, 8, arguments.side, memory_format, dtype)
 
     def stepper(model):
         optimizer = torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9)
@@ -98,8 +151,8 @@ def training(name, arguments):
     ours = rudatune.torch.convert(copy.deepcopy(eager))
     sides = {"rudatune": stepper(ours), "PyTorch": stepper(eager)}
     got, want = (step() for step in sides.values())
-    assert abs(got - want) <= 1e-3 * want
-    compare(f"{name}, training step", sides, arguments.rounds, calls=1)
+    assert abs(got - want) <= TOLERANCES[dtype] * want
+    compare(f"{name}, training step, {memory_format}, {dtype}", sides, arguments.rounds, calls=1)
 
 
 def first_call(name, arguments):
@@ -129,11 +182,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("networks", nargs="*", default=list(NETWORKS), help=", ".join(NETWORKS))
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
+    parser.add_argument("--dtypes", nargs="+", choices=TOLERANCES, default=list(TOLERANCES))
+    parser.add_argument("--batches", nargs="+", type=int, help="of the frozen models")
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--side", type=int, default=0, help="of the images, in pixels")
     parser.add_argument("--first-call-of", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    parts = dict(zip(PARTS, [inference, training, first_call], strict=True))
+    parts = dict(zip(PARTS, [inference, training, frozen, first_call], strict=True))
     for name in arguments.networks:
         for run in [time_first_call] if arguments.first_call_of else map(parts.get, arguments.only):
             run(name, arguments)

@@ -332,11 +332,12 @@ def test_an_exported_model_holds_the_operators(strict, passes):
     assert passes == ["forward", "dgrad"]
 
 
-def test_the_pretrained_example_matches_on_a_model_with_no_download(passes, capsys):
+@pytest.mark.parametrize("converts", [False, True])
+def test_the_pretrained_example_matches_on_a_model_with_no_download(converts, passes, capsys):
     layers = nn.Conv2d(3, 16, 7, 2, 3), nn.BatchNorm2d(16), nn.ReLU(), nn.Conv2d(16, 16, 3, 2, 1)
     model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(16, 10))
-    runpy.run_path(str(EXAMPLES / "pretrained.py"))["compare"](model, size=32)
-    assert passes == ["forward"] * 2
+    runpy.run_path(str(EXAMPLES / "pretrained.py"))["compare"](model, size=32, convert=converts)
+    assert passes == ["forward"] * 4
     assert "The logits match" in capsys.readouterr().out
 
 
