@@ -30,6 +30,16 @@ def has_dispatch_mode() -> bool:
     return bool(torch._C._len_torch_dispatch_stack())
 
 
+def has_interceptor() -> bool:
+    """Any of those three, or `jit.trace`, in one call for a warm layer. Dynamo cannot trace it."""
+    return bool(
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+        or torch._C._is_tracing()
+    )
+
+
 def _has_tracing_mode() -> bool:
     keys = torch._C._TorchDispatchModeKey
     modes = map(torch._C._get_dispatch_mode, (keys.FAKE, keys.PROXY, keys.FUNCTIONAL))

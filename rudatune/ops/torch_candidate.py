@@ -59,6 +59,7 @@ class _Call(NamedTuple):
     extra: list[int]  # padding for the input, since PyTorch pads both ends of an axis alike
     strides: tuple[int, ...]  # of a new result
     allocate: Any
+    is_bare: bool  # a layer's forward pass that is one call of `torch.convolution`
     precision: Any  # the CPU's flag, if it matters
 
 
@@ -73,6 +74,9 @@ def _call_for(task: ConvTask) -> _Call:
         extra=extra if any(extra) else [],
         strides=tuple(step // ITEMSIZE[task.dtype] for step in tensors.result_layout(task).strides),
         allocate=tensors.result_allocator(task),
+        is_bare=task.channels_first
+        and task.conv_pass == "forward"
+        and not (task.packed or task.residual or task.activation or any(extra)),
         precision=task.dtype == "float32"
         and getattr(sys.modules["torch"].backends.mkldnn, "conv", None),
     )
@@ -91,9 +95,11 @@ def torch_conv(a: Any, b: Any, epilogue: Any, out: Any, task: ConvTask, stream: 
         and not torch.is_grad_enabled()
         and not (torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") != a.dtype)
         and not (call.precision and call.precision.fp32_precision not in ("none", "ieee"))
-        and task.channels_first
     ):
-        return _run(torch, call, a, b, epilogue, out, task, stream)
+        if not call.is_bare:
+            return _run(torch, call, a, b, epilogue, out, task, stream)
+        result = torch.convolution(a, b, epilogue and epilogue[0], *call.options)
+        return result if result.stride() == call.strides else _laid_out(result, a, call, stream)
     with contextlib.ExitStack() as stack:
         if a.is_cuda:
             stack.enter_context(adapter_for(a).on_stream(a, stream))  # type: ignore[union-attr]
@@ -137,15 +143,16 @@ def _run(
     if out is not None:
         out.copy_(result)
         return None
-    if result.dtype == a.dtype:
-        if result.stride() == call.strides:
-            # A view may not be written to in place, once it has become part of a graph.
-            return result if task.channels_first else result.detach()
-        if all(
-            n == 1 or x == y
-            for n, x, y in zip(result.shape, result.stride(), call.strides, strict=True)
-        ):
-            return result.as_strided(result.shape, call.strides).detach()
+    if task.channels_first and result.stride() == call.strides:
+        return result
+    return _laid_out(result, a, call, stream)
+
+
+def _laid_out(result: Any, a: Any, call: _Call, stream: int) -> Any:
+    """With the dtype and strides of a new result. It is no view: autograd restricts those."""
+    axes = zip(result.shape, result.stride(), call.strides, strict=True)
+    if result.dtype == a.dtype and all(size == 1 or one == other for size, one, other in axes):
+        return result.as_strided(result.shape, call.strides).detach()
     return call.allocate(a, stream).copy_(result)
 
 

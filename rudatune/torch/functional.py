@@ -22,7 +22,12 @@ from rudatune.ops.tensors import PLAIN_TYPES, describe_plain
 from rudatune.torch.geometry import Outline, forward_geometry, transposed_geometry
 from rudatune.torch.operators import apply_pass, is_eager, needs_grad
 from rudatune.torch.passes import check_layer, execute
-from rudatune.torch_internals import has_dispatch_mode, is_in_forward_ad, is_in_functorch_transform
+from rudatune.torch_internals import (
+    has_dispatch_mode,
+    has_interceptor,
+    is_in_forward_ad,
+    is_in_functorch_transform,
+)
 
 PerAxis = int | Sequence[int]
 
@@ -170,7 +175,7 @@ def _usual_call(axes: int, x: Any, weight: Any, bias: Any, options: Any) -> Chec
         or not (bias is None or type(bias) in PLAIN_TYPES)
         or (torch.is_grad_enabled() and needs_grad(x, weight, bias))
         or torch.is_autocast_enabled("cpu")
-        or is_intercepted()
+        or has_interceptor()
     ):
         return None
     traits = describe_plain(x), describe_plain(weight), bias is not None and describe_plain(bias)
@@ -204,7 +209,7 @@ if hasattr(os, "register_at_fork"):  # a child may not be able to run the candid
     os.register_at_fork(after_in_child=_check_usual_call.cache_clear)
 
 
-def is_intercepted() -> bool:
+def _is_intercepted() -> bool:
     """Whether something that knows only PyTorch's operators would see ours.
 
     TorchScript cannot record their symbolic sizes, they have no rule for `torch.func` or
@@ -232,7 +237,7 @@ def _operands(axes: int, x: Any, weight: Any, bias: Any) -> tuple[Any, Any, Any]
             return None
     if weight.dim() != axes + 2:
         return None
-    if is_intercepted():
+    if _is_intercepted():
         return None
     if torch.is_autocast_enabled(kind := "cpu" if x.is_cpu else "cuda"):
         dtype = torch.get_autocast_dtype(kind)

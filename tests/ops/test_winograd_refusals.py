@@ -65,3 +65,16 @@ def test_after_a_refusal_the_next_candidate_still_has_the_residual(dtype, monkey
     ops.TUNER.pin(*conv_call("forward", x, weights, **arguments), "winograd[tile=4]")
     ops.conv_forward(x, weights, **arguments)
     np.testing.assert_allclose(out, convolve("forward", CONV, x, weights) + 1, atol=0.05)
+
+
+@pytest.mark.parametrize(("dtype", "form"), [("float32", ops.pack), ("bfloat16", np.asarray)])
+def test_a_first_call_with_refused_values_does_not_rule_winograd_out(dtype, form):
+    x, weights, _ = conv_operands("forward", CONV, dtype)
+    x, weights = VIEWS["reversed pixels"](x), np.abs(weights)
+    x[1, 4, 4, 0] = np.inf
+    arguments = x, form(weights), options_of(CONV)
+    with rudatune.configure(workers=1, preset="fast"), np.errstate(invalid="ignore"):
+        got = ops.conv_forward(*arguments).astype(float)
+        np.testing.assert_allclose(got, convolve("forward", CONV, x, weights), 0.01, 0.001)
+    trials = ops.TUNER.lookup(*conv_call("forward", *arguments[:2], (), arguments[2])).trials
+    assert {each.status for each in trials if each.name.startswith("winograd")} == {"ok"}

@@ -255,13 +255,15 @@ def test_what_the_operators_cannot_run_goes_to_pytorch(passes):
     x, weight = torch.randn(2, 3, 5, 5), torch.randn(4, 3, 3, 3)
     dilated = nn.ConvTranspose2d(3, 4, 3, output_padding=1, dilation=2)
     assert_same(convert(copy.deepcopy(dilated))(x), dilated(x))
+
+    def traced(conv):
+        return torch.jit.trace(lambda a, w: conv(a, w), (x, weight), check_trace=False)(x, weight)
+
     for run in (
         lambda conv: conv(x.to(torch.complex64), weight.to(torch.complex64)),
         lambda conv: conv(x[:0], weight),
         lambda conv: conv(x.to("meta"), weight.to("meta")),
-        lambda conv: torch.jit.trace(lambda a, w: conv(a, w), (x, weight), check_trace=False)(
-            x, weight
-        ),
+        *[traced] * hasattr(torch.jit, "trace"),  # PyTorch 2.16 has dropped it
         lambda conv: torch.vmap(conv, (0, None))(x, weight),
         lambda conv: torch.func.grad(lambda w: conv(x, w).sum())(weight),
         lambda conv: torch.func.jvp(lambda w: conv(x, w), (weight,), (weight,)),

@@ -75,9 +75,23 @@ def test_modes_and_hooks_are_set_aside_and_put_back():
         assert saved and internals.has_dispatch_mode()
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*is deprecated")
+@pytest.mark.parametrize("tracer", [*TRACERS[:2], under_jit_trace])
+def test_each_interceptor_is_noticed(tracer):
+    seen = []
+
+    def call(x):
+        seen.append(internals.has_interceptor())
+        return x + 1
+
+    call(0)
+    tracer(call)
+    assert seen == [False, True]
+
+
 def test_forward_mode_is_noticed():
     with torch.autograd.forward_ad.dual_level():
-        assert internals.is_in_forward_ad()
+        assert internals.is_in_forward_ad() and internals.has_interceptor()
     assert not internals.is_in_forward_ad()
 
 

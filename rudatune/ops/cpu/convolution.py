@@ -20,6 +20,7 @@ from rudatune.kernels.cpu.staging import compute_type, plan_staged_conv
 from rudatune.kernels.tasks import ITEMSIZE, ConvPass, ConvProblem, ConvTask, dense
 from rudatune.ops.cpu.candidates import compile_ahead, plan_named, run_kernel
 from rudatune.ops.cpu.tiles import Candidate, rank_tiles, tile_configs
+from rudatune.ops.cpu.trial_values import with_ordinary_values
 from rudatune.ops.keys import ConvKey, conv_key, is_packed
 
 
@@ -42,7 +43,7 @@ def conv_tunables(conv_pass: ConvPass) -> TunableSet[Any, Any, *tuple[Any, ...]]
 
     fallback = functools.partial(plan_named, "fallback:plan_conv_fallback")
     tunables: TunableSet[Any, Any, *tuple[Any, ...]] = TunableSet(
-        conv_key, name=f"cpu.{conv_pass}", read_only=(0, 1, 2)
+        conv_key, _trial_inputs, name=f"cpu.{conv_pass}", read_only=(0, 1, 2)
     ).with_(Tunable("fallback", functools.partial(run_kernel, fallback)))
     for name, plan, configs in families:
         make, prepare = functools.partial(_make, plan), functools.partial(_prepare, plan, conv_pass)
@@ -51,6 +52,12 @@ def conv_tunables(conv_pass: ConvPass) -> TunableSet[Any, Any, *tuple[Any, ...]]
         else:
             tunables = tunables.with_(Tunable(name, make(), prepare=prepare))
     return tunables.with_heuristic(functools.partial(_heuristic, conv_pass))
+
+
+def _trial_inputs(key: ConvKey, a: Any, b: Any, *rest: Any) -> tuple[Any, ...]:
+    if _winograd_applies(key, min(key.in_channels, key.out_channels) // key.groups):
+        a, b = with_ordinary_values(a, b, rest[-2])
+    return a, b, *rest
 
 
 def _planner(plan: str, config: dict[str, Any]) -> Planner:

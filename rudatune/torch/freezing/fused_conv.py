@@ -15,9 +15,9 @@ from rudatune.ops import pack
 from rudatune.ops.epilogue import Fusion
 from rudatune.ops.operands import operand
 from rudatune.torch.freezing.constants import CONSTANTS, Derived
-from rudatune.torch.functional import is_intercepted
 from rudatune.torch.geometry import Outline, forward_geometry, transposed_geometry
 from rudatune.torch.passes import allows_tf32, check_layer, execute, in_format, run_pass
+from rudatune.torch_internals import has_interceptor
 
 MAX_LAUNCHES = 256  # for one weight
 
@@ -37,31 +37,32 @@ class FusedConv:
 
     def fused_conv(self, x: Tensor, residual: Any, weight: Tensor, *others: Any) -> Tensor:
         """`others` are the bias and, if there is a norm, its mean, variance, scale and shift."""
-        derived = CONSTANTS.get(id(weight))
-        if (
-            derived is None
-            or not _is_plain(x)
-            or not (residual is None or _is_plain(residual))
-            or is_intercepted()
-        ):
+        launch = None
+        if (derived := CONSTANTS.get(id(weight))) is not None and not has_interceptor():
+            # Dynamo's guards have fixed the inputs' types, dtypes, devices and need for gradients.
+            signature = (
+                self,
+                type(x) is Tensor and (x.shape, x.stride(), x.data_ptr() & 15),
+                type(residual) is Tensor and (residual.stride(), residual.data_ptr() & 15),
+                torch.get_num_threads() if x.is_cpu else allows_tf32(x),
+                *map(id, others),
+            )
+            if (launch := derived.launches.get(signature)) is None:
+                if len(derived.launches) >= MAX_LAUNCHES:
+                    derived.launches.clear()
+                launch = derived.launches[signature] = self._bind(
+                    derived, x, residual, weight, others
+                )
+        if launch is None:
             return self._run_in_pytorch(x, residual, weight, *others)
-        x, x_traits = operand(in_format(x, True), "the input")
-        traits = None
-        if residual is not None:
-            residual, traits = operand(in_format(residual, True), "the residual")
-        signature = self, x_traits, traits, allows_tf32(x), *map(id, others)
-        if (launch := derived.launches.get(signature)) is None:
-            if (launch := self._bind(derived, x, residual, weight, others)) is None:
-                return self._run_in_pytorch(x, residual, weight, *others)
-            if len(derived.launches) >= MAX_LAUNCHES:
-                derived.launches.clear()
-            derived.launches[signature] = launch
         return launch(x, residual)
 
     def _bind(
         self, derived: Derived, x: Tensor, residual: Any, weight: Tensor, others: tuple[Any, ...]
     ) -> Launch | None:
-        """Works out all that does not depend on the inputs' values."""
+        """Works out all that does not depend on the inputs' values. `None` leaves it to PyTorch."""
+        if not all(each is None or _is_plain(each) for each in (x, residual)):
+            return None
         bias_shape = None if others[0] is None else others[0].shape
         outline = Outline(
             x.shape, x.stride(), weight.shape, weight.stride(), bias_shape, x.dtype, x.is_cpu
@@ -77,13 +78,21 @@ class FusedConv:
         weights, bias, _ = derived.folded[key]
         if self.is_transposed:
             return self._bind_transposed(weights, bias, *described)
+        if x.stride(1) != 1 or (residual is not None and residual.stride(1) != 1):
+            inner = self._bind_forward(weights, bias, described, *_channels_last(x, residual))
+            return lambda x, residual: inner(*_channels_last(x, residual))
+        return self._bind_forward(weights, bias, described, x, residual)
+
+    def _bind_forward(
+        self, weights: Any, bias: Any, geometry: Any, x: Tensor, residual: Any
+    ) -> Launch:
         traits = [None if each is None else operand(each, "")[1] for each in (x, bias, residual)]
         fusion = Fusion(self.activation, self.overwrites_residual, packed=True)
         checked = check_layer(
             "forward",
             (traits[0], weights.traits, *traits[1:]),
             (),
-            described._replace(channels_last=True),
+            geometry._replace(channels_last=True),
             allows_tf32(x),
             fusion,
         )
@@ -151,5 +160,10 @@ class FusedConv:
         return getattr(functional, self.activation)(y) if self.activation else y
 
 
+def _channels_last(x: Tensor, residual: Any) -> tuple[Tensor, Any]:
+    return in_format(x, True), None if residual is None else in_format(residual, True)
+
+
 def _is_plain(tensor: Tensor) -> bool:
-    return type(tensor) is Tensor and not (tensor.requires_grad and torch.is_grad_enabled())
+    needs_grad = tensor.requires_grad and torch.is_grad_enabled()
+    return type(tensor) is Tensor and not (needs_grad or tensor.is_neg())

@@ -18,16 +18,13 @@ from rudatune.errors import Unsupported
 from rudatune.kernels.cpu.codegen.simd import Code
 from rudatune.kernels.cpu.gemm.matrix import merge_axes, record_type
 from rudatune.kernels.cpu.host import NO_EPILOGUE, Epilogue, Host, Kernel
+from rudatune.kernels.cpu.limits import FILL_GAP, LARGEST_EXPONENT
 from rudatune.kernels.cpu.panels import panels_of, reading
 from rudatune.kernels.cpu.parallel.launch import Launch
 from rudatune.kernels.cpu.parallel.partition import Dimension, split_work, useful_threads
 from rudatune.kernels.cpu.views import float_type, view_of
 from rudatune.kernels.tasks import ITEMSIZE, ConvTask, DType, Layout, dense
 
-# A fill value shows as a gap in the pixels' magnitudes, however much of the image it covers. Real
-# data may span many powers of two, but hardly ever skips this many in a row.
-GAP = 7
-LARGEST_EXPONENT = 32  # from here on a value is refused even among zeros
 FIRST_WEIGHTS = 32  # these nearly always show both signs
 
 _TOP_BIT = 63
@@ -113,7 +110,7 @@ def _activation_check(layout: Layout, dtype: DType, host: Host) -> Callable[[int
         launch(address, 0, NO_EPILOGUE, ctypes.addressof(found))
         if found.value >> _TOP_BIT:
             raise Unsupported("it would spread a NaN, an infinity or a huge value over a tile")
-        if "0" * GAP in f"{found.value:b}".rstrip("0"):
+        if "0" * FILL_GAP in f"{found.value:b}".rstrip("0"):
             raise Unsupported("some pixels are far larger than the rest, and would spoil a tile")
 
     return check
