@@ -9,6 +9,8 @@ import re
 import sys
 from typing import Any
 
+import numpy as np
+
 from rudatune.devices.arrays import adapter_for, foreign_gpu_view
 from rudatune.devices.device import GPU_KINDS, Device
 
@@ -73,7 +75,9 @@ def _name_of(what: Any) -> str:
         return adapter.place(what)
     if (view := foreign_gpu_view(what, wait=False)) is not None:
         return _name_of(view)
-    if any(hasattr(what, name) for name in ("__array_interface__", "__array__", "tocoo")):
+    # A NumPy scalar is no array: it may be the first argument of a call on a GPU.
+    marks = () if isinstance(what, np.generic) else ("__array_interface__", "__array__", "tocoo")
+    if any(hasattr(what, name) for name in marks):
         return "cpu"
     raise TypeError(
         "a device is given as 'cpu', 'cuda', 'cuda:1', a torch.device or an array, "

@@ -9,7 +9,7 @@ import pytest
 from cuda.bindings import driver
 from numba import cuda
 
-from rudatune import LocalTuner, get_device
+from rudatune import LocalTuner, get_device, tuned
 from rudatune.devices.cuda_driver import checked
 from tests.cuda.devices.kernels import adder, operands, set_of, times_added
 
@@ -75,6 +75,12 @@ def test_a_name_an_array_and_a_pickle_give_the_same_device():
     assert get_device(cuda.device_array(3)) is device
     assert get_device(cuda.device_array(0)) is device
     assert pickle.loads(pickle.dumps(device)) is device
+
+
+def test_a_numpy_scalar_before_a_gpu_array_does_not_make_the_call_the_cpus():
+    function = tuned(lambda scale, x: None)
+    function.tune(np.float32(2), x := cuda.device_array(3))
+    assert function.tuner.lookup("cuda", function.tunables, (np.float32(2), x))
 
 
 def test_an_absent_device_is_named_with_the_count():
