@@ -29,7 +29,8 @@ def stages(jobs):
     """
     return [
         (["sanitizer", "families", "libraries", "triton", "tests"], jobs, 0.55),
-        (["timing tests"], min(jobs, 4), 0.68),
+        (["timing tests"], min(jobs, 4), 0.66),
+        (["autotune", "backend"], 1, 0.76),
         (["ratios"], 1, 1.0),
     ]
 

@@ -57,3 +57,7 @@ def test_the_drop_in_autotune_tunes_once_and_is_right(case, tensors, record_prop
         case.check(tensors[2])
     assert kernel.tuner.stats.tunings == 1
     record_property("winner", str(kernel.best_config))
+
+
+def test_on_a_gpu_the_kernels_are_compiled_and_not_interpreted():
+    assert bool(triton.knobs.runtime.interpret) == IS_REHEARSAL

@@ -12,7 +12,15 @@ PARTS = {
     "timing tests": _TIMED,
     **{
         name: [f"tests/gpu_check/check_{name}.py"]
-        for name in ("families", "libraries", "triton", "sanitizer", "ratios")
+        for name in (
+            "families",
+            "libraries",
+            "triton",
+            "sanitizer",
+            "autotune",
+            "backend",
+            "ratios",
+        )
     },
 }
 OUTCOMES = ("passed", "failed", "skipped", "not run")

@@ -8,13 +8,14 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 from rudatune.store.record import Cause
 from rudatune.tuning.processes.child import START_LIMIT_SECONDS, Child, ChildDied
 from rudatune.tuning.processes.pickling import pickle_for_child
 from rudatune.tuning.trial.failures import Disqualified
 
-Job = Callable[[], object]
+Job = Callable[..., object]
 RunHere = Callable[[Job], Disqualified | None]
 Report = Callable[[str, Disqualified | None], bool]
 
@@ -22,6 +23,12 @@ Report = Callable[[str, Disqualified | None], bool]
 WORK_PER_WORKER_SECONDS = 1.5
 EVIDENCE_SECONDS = 0.2  # spent on jobs, before their length is believed
 _POLL_SECONDS = 0.05
+
+
+class Delivery(NamedTuple):
+    """A job in a worker returns this to hand over its work. `job(goods)` is then called here."""
+
+    goods: object
 
 
 class Workers:
@@ -39,6 +46,7 @@ class Workers:
         self._queue: deque[tuple[str, Job]] = deque()
         self._own: deque[tuple[str, Job]] = deque()  # those that no other process could do
         self._ended: deque[tuple[str, Disqualified | None]] = deque()
+        self._deliveries: deque[Job] = deque()
         self._running = self._starting = self._upcoming = 0
         self._jobs_timed, self._seconds_timed = 0, 0.0
         self._job_started: float | None = None
@@ -82,6 +90,8 @@ class Workers:
 
     def _step(self, run_here: RunHere, report: Report) -> bool:
         while self._ended:
+            while self._deliveries:
+                run_here(self._deliveries.popleft())  # if it fails, the first run compiles
             if not report(*self._ended.popleft()):
                 with self._mutex:
                     self._queue.clear()
@@ -154,7 +164,10 @@ class Workers:
             self._running += 1
         failure, is_done = None, False
         try:
-            is_done = (data := _pickled(job)) is not None and child.call(_run, data)
+            reply = (data := _pickled(job)) is not None and child.call(_run, data)
+            if isinstance(reply, Delivery):
+                self._deliveries.append(functools.partial(job, reply.goods))
+            is_done = bool(reply)
         except ChildDied as death:
             # Perhaps it was killed for its memory, so a later process tries again.
             cause = Cause.MEMORY if death.was_killed else None
@@ -187,9 +200,9 @@ def _load(data: bytes) -> bool:
     return True
 
 
-def _run(data: bytes) -> bool:
+def _run(data: bytes) -> bool | Delivery:
     try:
-        pickle.loads(data)()
+        result = pickle.loads(data)()
     except Exception:
         return False
-    return True
+    return result if isinstance(result, Delivery) else True
