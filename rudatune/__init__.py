@@ -1,5 +1,8 @@
 """A typed autotuner: it finds the fastest right candidate for each key, and remembers it."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from rudatune.decision import Decision, Trial
 from rudatune.decorator import Tuned, tuned
 from rudatune.devices import Device, get_device
@@ -11,6 +14,17 @@ from rudatune.tunable import Tunable
 from rudatune.tunable_set import Outcome, TunableSet
 from rudatune.tuner import LocalTuner, Stats
 from rudatune.values.registry import register_type
+
+if TYPE_CHECKING:
+    from rudatune import cuda as cuda
+else:
+
+    def __getattr__(name: str) -> Any:
+        """`rudatune.cuda` needs Numba, so it is imported only when it is named."""
+        if name != "cuda":
+            raise AttributeError(f"module 'rudatune' has no attribute {name!r}")
+        return importlib.import_module("rudatune.cuda")
+
 
 __version__ = "0.2.0"
 

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import signal
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -31,13 +30,14 @@ def is_an_alarm(error: BaseException) -> bool:
     return isinstance(error, TimeoutError) and error.errno is None
 
 
-@contextlib.contextmanager
-def ignoring_file_errors() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if is_an_alarm(error):
-            raise
+class ignoring_file_errors:
+    """A class, since in Python 3.12 a generator would keep the error and its callers' frames."""
+
+    def __enter__(self) -> None:
+        return None
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        return isinstance(error, OSError) and not is_an_alarm(error)
 
 
 def is_from_a_signal_handler(error: BaseException) -> bool:

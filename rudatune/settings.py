@@ -10,7 +10,7 @@ import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict, Unpack, get_args
 
 import attrs
 
@@ -19,7 +19,7 @@ from rudatune.cores import default_thread_count
 if TYPE_CHECKING:
     from importlib.resources.abc import Traversable
 
-Mode = Literal["tune", "frozen", "strict", "off", "predict", "adaptive"]
+ModeName = Literal["tune", "frozen", "strict", "off", "predict", "adaptive"]
 Preset = Literal["fast", "default", "thorough"]
 ShippedFile: TypeAlias = "str | os.PathLike[str] | Traversable"
 
@@ -30,7 +30,8 @@ _REDIS_SCHEMES = ("redis://", "rediss://")
 class TunerSettings(TypedDict, total=False):
     """All settings but `shipped`, which a tuner takes as an argument of its own."""
 
-    mode: Mode
+    mode: ModeName
+    verify: bool
     preset: Preset
     budget: float | None
     max_trials: int | None
@@ -56,7 +57,8 @@ class SettingsArguments(TunerSettings, total=False):
 class Settings:
     """The settings in force for one call. `None` leaves the choice to the device or the machine."""
 
-    mode: Mode = "tune"
+    mode: ModeName = "tune"
+    verify: bool = True
     preset: Preset = "default"
     budget: float | None = None
     max_trials: int | None = 100
@@ -79,6 +81,10 @@ class Settings:
         import platformdirs
 
         return platformdirs.user_cache_path("rudatune", appauthor=False)
+
+    @property
+    def uses_store(self) -> bool:
+        return self.mode != "off"
 
     @property
     def thread_count(self) -> int:
@@ -157,7 +163,8 @@ _COUNT = _Rule(
     f"a whole number from 1 to {MAX_PARALLELISM}", _whole(1, MAX_PARALLELISM), optional=True
 )
 _RULES = {
-    "mode": _one_of("tune", "frozen", "strict", "off", "predict", "adaptive"),
+    "mode": _one_of(*get_args(ModeName)),
+    "verify": _Rule("True or False", _flag),
     "preset": _one_of("fast", "default", "thorough"),
     "budget": _Rule("a number of seconds, 0 or more", _seconds, optional=True),
     "max_trials": _Rule("a whole number, 1 or more", _whole(1), optional=True),
@@ -217,7 +224,7 @@ def _from_text(name: str, text: str) -> Any:
         return [path for path in text.split(os.pathsep) if path]
     if name == "store":
         return word if word == "memory" else text
-    if name in ("cold_cache", "isolate") and word in _FLAG_WORDS:
+    if name in ("cold_cache", "isolate", "verify") and word in _FLAG_WORDS:
         return _FLAG_WORDS[word]
     for number in (int, float):
         try:

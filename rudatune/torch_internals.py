@@ -71,6 +71,13 @@ def dynamo_may_break_the_graph() -> bool:
     return not (tracer.one_graph or tracer.export or is_forbidden)
 
 
+def saved_tensor_hooks() -> Any:
+    """The `pack` and `unpack` in force, as under checkpointing, or `None`."""
+    with contextlib.suppress(AttributeError):
+        return torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return None
+
+
 @contextlib.contextmanager
 def without_modes_and_saved_tensor_hooks() -> Iterator[None]:
     """The public API can only add a mode or a hook, and the caller's would still be entered."""

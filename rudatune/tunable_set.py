@@ -58,8 +58,11 @@ class SetSpec:
     second_run: Callable[..., Any] | None = None
     # For hits: gives a plain tuple that equals `key_fn`'s named one, and costs less to make.
     quick_key_fn: Callable[..., Any] | None = None
+    key_follows_signature: bool = False  # and so does the device, so a hit may skip both
+    last_resorts: frozenset[str] = frozenset()  # they answer only if all the others refuse
     reference_races: bool = True  # else it only gives the answer that the others must agree with
     reference_may_fail: bool = False  # then any error of its passes its role on, as a refusal does
+    times_backward: bool = False  # a timed run includes the backward pass, where there is one
     threads: int | None = None  # how many its candidates use, unless the setting says otherwise
 
     def __iter__(self) -> Iterator[AnyTunable]:

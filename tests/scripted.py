@@ -27,6 +27,14 @@ def fail(*inputs):
     raise RuntimeError("it broke")
 
 
+class Unwatched(FakeDevice):
+    """A test's own notes. A reference may write to them, since trials do not watch a device."""
+
+    def __init__(self, **notes):
+        super().__init__()
+        vars(self).update(notes)
+
+
 class Lab:
     """A device, a tuner, and `calls`: the name of every candidate that ran, in order.
 
@@ -37,13 +45,15 @@ class Lab:
         self.device = device or FakeDevice()
         self.tuner = LocalTuner(name, version, **settings)
         self.calls = []
+        self.unwatched = Unwatched(lab=self)
 
     def candidate(self, name, ms, fn=double, **options):
         """It takes `ms` milliseconds, or `ms()`, and then does what `fn` does."""
+        notes, cost = self.unwatched, Unwatched(ms=ms) if callable(ms) else ms
 
         def run(*inputs):
-            self.calls.append(name)
-            self.device.spend((ms() if callable(ms) else ms) * MS)
+            notes.lab.calls.append(name)
+            notes.lab.device.spend((cost.ms() if isinstance(cost, Unwatched) else cost) * MS)
             return fn(*inputs)
 
         return Tunable(name, run, **options)

@@ -15,8 +15,8 @@ from typing import Any
 from numba import cuda
 
 from rudatune.cuda.variants import Variants
-from rudatune.decorator.parameters import compile_function
 from rudatune.errors import Unsupported
+from rudatune.generated_code import compile_function
 
 Function = Callable[..., Any]
 

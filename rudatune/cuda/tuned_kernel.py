@@ -15,9 +15,9 @@ from rudatune.cuda.launch import EXTRAS, Function, launcher, names_taken, refere
 from rudatune.cuda.variants import UNDEFINED, Variants, functions_of, variables_of
 from rudatune.decision import Decision
 from rudatune.decorator.default_key import field_of, key_class
-from rudatune.decorator.parameters import compile_function
 from rudatune.decorator.tuned import Axes, full_name, tuned
 from rudatune.devices.arrays import adapter_for, is_stream, stream_handle
+from rudatune.generated_code import compile_function
 from rudatune.log import log
 from rudatune.numpy_shim import import_numba_array_support
 from rudatune.space import Space, config_label

@@ -11,8 +11,12 @@ from collections.abc import Callable
 from typing import Any
 
 from rudatune.decorator import default_key, first_device
-from rudatune.decorator.parameters import Parameters, compile_function
+from rudatune.decorator.parameters import Parameters
 from rudatune.errors import TuningError
+from rudatune.generated_code import compile_function
+from rudatune.tuner.hit.answer import MISS
+from rudatune.tuner.hit.routes import no_shortcut
+from rudatune.tuner.local_tuner import is_compiling
 
 Function = Callable[..., Any]
 
@@ -21,11 +25,16 @@ _rt_inputs = {inputs}
 if "torch._dynamo" in _rt_modules and _rt_is_compiling():
     return _rt_call_while_compiling(_rt_self, _rt_inputs)
 try:
-    return _rt_self._tuner.execute({device}, _rt_self._tunables, _rt_inputs)
+{shortcut}    return _rt_self._tuner.execute({device}, _rt_self._tunables, _rt_inputs)
 except _rt_TuningError as _rt_error:
     if not _rt_self._is_nothing_working(_rt_error):
         raise
 return _rt_self.__wrapped__({arguments})
+"""
+_SHORTCUT = """\
+    _rt_hit = _rt_self._tuner._shortcuts.get(_rt_self._tunables._token, _rt_no_shortcut)
+    if (_rt_result := _rt_hit(_rt_inputs, None)) is not _rt_MISS:
+        return _rt_result
 """
 _KEY = """
 if "torch._dynamo" in _rt_modules and _rt_is_compiling():
@@ -36,10 +45,6 @@ _DEVICE_OF = "(_rt_find := _rt_finder(_rt_type({0}), _rt_device_of)) and _rt_fin
 _FIELD_OF = "_rt_rule(_rt_type({0}), _rt_field_of)({0}), "
 
 
-def _is_compiling() -> bool:
-    return bool(sys.modules["torch"].compiler.is_dynamo_compiling())
-
-
 def _call_while_compiling(function: Any, inputs: tuple[Any, ...]) -> Any:
     from rudatune.tuner import dynamo
 
@@ -48,7 +53,9 @@ def _call_while_compiling(function: Any, inputs: tuple[Any, ...]) -> Any:
 
 _HELPERS = {
     "modules": sys.modules,
-    "is_compiling": _is_compiling,
+    "is_compiling": is_compiling,
+    "MISS": MISS,
+    "no_shortcut": no_shortcut,
     "call_while_compiling": _call_while_compiling,
     "plain_field_of": default_key.plain_field_of,
     "type": type,
@@ -62,7 +69,7 @@ _HELPERS = {
 
 
 def methods(
-    parameters: Parameters, name: str, has_context: bool, given_device: object
+    parameters: Parameters, name: str, has_context: bool, given_device: object, has_shortcut: bool
 ) -> dict[str, Function]:
     """`Tuned.__call__`, and `_request`, which gives the arguments of a tuner's methods."""
     context = f"_rt_self._context(({parameters.inputs})), " * has_context
@@ -70,7 +77,12 @@ def methods(
     if given_device is not None:
         device = "_rt_self._device"
     bodies = {
-        "__call__": _CALL.format(inputs=inputs, device=device, arguments=parameters.arguments),
+        "__call__": _CALL.format(
+            inputs=inputs,
+            device=device,
+            arguments=parameters.arguments,
+            shortcut=_SHORTCUT * has_shortcut,
+        ),
         "_request": f"return {device}, _rt_self._tunables, {inputs}",
     }
     return {method: parameters.method(name, body, **_HELPERS) for method, body in bodies.items()}

@@ -12,6 +12,8 @@ from collections.abc import Callable, Iterable
 from inspect import Parameter
 from typing import Any
 
+from rudatune.generated_code import compile_function
+
 _PASSED_AS: dict[object, str] = {
     Parameter.VAR_POSITIONAL: "*{0}",
     Parameter.KEYWORD_ONLY: "{0}={0}",
@@ -88,13 +90,3 @@ class Parameters:
                 f"{what} is called with ({wanted}), but takes ({', '.join(signature.parameters)}): "
                 f"{error}"
             ) from None
-
-
-def compile_function(parameters: str, body: str, values: dict[str, Any]) -> Callable[..., Any]:
-    """`body` sees each of `values` as a global, with `_rt_` before its name."""
-    namespace = {f"_rt_{name}": value for name, value in values.items()}
-    source = f"def call({parameters}):\n    " + body.strip().replace("\n", "\n    ")
-    exec(compile(source, "<rudatune.tuned>", "exec"), namespace)
-    made: Callable[..., Any] = namespace.pop("call")
-    made.__module__ = __name__
-    return made

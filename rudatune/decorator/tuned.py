@@ -55,7 +55,7 @@ class Tuned(Generic[P, R]):
     """A function that runs the fastest of its candidates that agree with it. `tuned` makes one.
 
     It keeps the function's name, docstring and signature, works as a method, and pickles by name.
-    If no candidate works, a call raises the function's own error.
+    If every candidate refuses, a call raises the function's own error.
     """
 
     # A subclass may add state outside the arguments to the key: `_context(inputs)` gives a named
@@ -117,7 +117,8 @@ class Tuned(Generic[P, R]):
             scratch=parameters.positions(scratch, "scratch"),
             tolerance=tolerance,
         )
-        tunables = tunables._with(quick_key_fn=quick_key_fn)
+        has_shortcut = key is None and not self._context_fields
+        tunables = tunables._with(quick_key_fn=quick_key_fn, key_follows_signature=has_shortcut)
         if check is not None:
             tunables = tunables.with_check(None if check is False else check)
         if reset is not None:
@@ -125,7 +126,9 @@ class Tuned(Generic[P, R]):
         self._device = device
         self._tunables = tunables.with_(Tunable(self._reference, _adapt(self._spread, fn, None)))
         shown = getattr(self, "__qualname__", self._name)
-        methods = hit_path.methods(parameters, shown, bool(self._context_fields), device)
+        methods = hit_path.methods(
+            parameters, shown, bool(self._context_fields), device, has_shortcut
+        )
         for method, made in methods.items():
             setattr(type(self), method, made)
         tuned_functions.add(self)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from rudatune.devices.device import Stopwatch
+from rudatune.interrupts import ignoring_file_errors
 
 SAMPLE_SECONDS = 200e-6
 MAX_CALLS_PER_SAMPLE = 64
@@ -19,6 +20,7 @@ LONGEST_SPIN_SECONDS = 0.3
 WAIT_ALLOWANCE_SECONDS = 1.5  # for one tuning
 
 _THREADS = Path("/proc/self/task")
+_SCHEDULER_COUNTS = Path("/proc/thread-self/schedstat")
 
 
 class CpuStopwatch(Stopwatch):
@@ -43,6 +45,11 @@ class CpuStopwatch(Stopwatch):
 
     def calls_per_sample(self, seconds: float) -> int:
         return max(1, min(MAX_CALLS_PER_SAMPLE, int(SAMPLE_SECONDS / max(seconds, 1e-9))))
+
+    def seconds_waited(self) -> float:
+        with ignoring_file_errors():
+            return int(_SCHEDULER_COUNTS.read_bytes().split()[1]) * 1e-9
+        return 0.0
 
     def has_busy_threads(self) -> bool:
         if self._allowance <= 0 or not _another_thread_runs():

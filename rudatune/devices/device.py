@@ -33,6 +33,10 @@ class Stopwatch(Protocol):
         """Wait, for a bounded time, until there are none."""
         return
 
+    def seconds_waited(self) -> float:
+        """A total that rises while this thread is ready to run, and has no core."""
+        return 0.0
+
     def why_lost(self) -> str | None:
         """After an error: why the device can no longer be used, or `None` if it still can."""
         return None

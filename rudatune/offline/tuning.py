@@ -76,7 +76,7 @@ def tune_prepared(
     request = prepared.request()
     force = forced is not None and request.address not in forced
     with _torch_threads(request.settings.threads):
-        decision = tuner._tune(request, force=force, widen=widen, wait=wait)
+        decision = tuner._misses.tune(request, force=force, widen=widen, wait=wait, is_made_up=True)
     if decision is None:
         if wait:
             raise TuningError("another tuning holds this key or this device, and has stalled")

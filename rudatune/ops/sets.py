@@ -11,8 +11,9 @@ from rudatune.fork_guard import imported
 from rudatune.ops import cpu
 from rudatune.ops.torch_candidate import suits_onednn, torch_conv
 
+# The reference is very slow, and the kernels are fuzzed, so calls are not checked.
 # Change the version when a kernel changes enough to move winners.
-TUNER = LocalTuner("rudatune.ops", version="strict_f32_v1")
+TUNER = LocalTuner("rudatune.ops", version="strict_f32_v1", verify=False)
 
 Operation = Literal["forward", "dgrad", "wgrad", "matmul"]
 OpSet = TunableSet[Any, Any, *tuple[Any, ...]]
@@ -68,7 +69,10 @@ def _build(device: Device, operation: Operation, tf32: bool, vendor: bool, threa
         tunables = tunables.with_heuristic(functools.partial(_with_torch, own, device.kind))
         if vendor:
             tunables = tunables.with_(Tunable("torch", torch_conv))
-    return tunables._with(threads=threads or None)
+    # NumPy's BLAS threads go on spinning after a call, and would slow all of PyTorch's next work.
+    is_beside_torch = device.kind == "cpu" and threads > 1
+    last_resorts = frozenset(["fallback", "blas"] if is_beside_torch else [])
+    return tunables._with(threads=threads or None, last_resorts=last_resorts)
 
 
 @functools.cache

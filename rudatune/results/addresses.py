@@ -6,6 +6,8 @@ import itertools
 import sys
 from typing import Any
 
+import numpy as np
+
 from rudatune.devices import Device
 from rudatune.devices.cpu import WITHOUT_JIT, CpuBackend
 from rudatune.store.key_format import key_forms
@@ -21,7 +23,12 @@ def torch_threads(device: Device) -> int | None:
 
 
 def holds_tensor(inputs: tuple[Any, ...]) -> bool:
+    if "torch" not in sys.modules:
+        return False
     tensor = sys.modules["torch"].Tensor
+    if any(isinstance(each, tensor) for each in inputs):
+        return True
+    inputs = tuple(each for each in inputs if not isinstance(each, np.ndarray | int | float | str))
     try:
         return any(isinstance(node.value, tensor) for node in walk(inputs, "inputs", outer_parts))
     except TooLarge:

@@ -3,41 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple
 
 import attrs
 
 from rudatune.decision import Trial
+from rudatune.results.evidence import Verdict
 from rudatune.results.request import Request
-from rudatune.store.record import Cause, Doubt, Record
+from rudatune.store.passes import with_group
+from rudatune.store.record import Cause, Record
 from rudatune.tunable import AnyTunable
-
-MAX_RETRIES = 3  # after which a provisional verdict stands
-
-
-class Verdict(NamedTuple):
-    """A trial as it is stored: what users see, and the cause that the tuner acts on."""
-
-    trial: Trial
-    cause: Cause | None = None
-    compile_seconds: float = 0.0  # if it took long to get ready
 
 
 class History:
     """The trials of a key's earlier record that still hold.
 
     None does under another toolchain, and an edited candidate's does not. Another check or
-    tolerance voids every comparison, and `retry_doubt` the verdicts that were provisional.
+    tolerance voids every comparison.
     """
 
-    def __init__(self, request: Request, record: Record | None, retry_doubt: bool = False) -> None:
+    def __init__(self, request: Request, record: Record | None) -> None:
         self._request = request
         self.record = record if record and record.toolchain == request.toolchain else None
         self.trials: dict[str, Trial] = {}  # of today's candidates, unedited since
         self.passed: list[AnyTunable] = []  # the ok ones among those, the winner first
         self._absent: dict[str, Trial] = {}  # kept in case the set gets them back
-        self._old_doubt = self.record.doubt if self.record else None
-        self._is_retry = retry_doubt and self._old_doubt is not None
         self.voided: list[AnyTunable] = []  # unedited, but to be tried again
         if self.record is not None:
             self._read(self.record)
@@ -45,11 +34,11 @@ class History:
     def _read(self, record: Record) -> None:
         spec, sources = self._request.spec, self._request.sources
         unedited = {}
-        doubted = set(record.doubt.candidates if record.doubt and self._is_retry else ())
         for trial in record.trials:
             tunable = spec.find(trial.name)
             was_compared = trial.status in ("ok", "wrong")
-            is_void = trial.name in doubted or (was_compared and record.check != sources.check)
+            is_void = was_compared and record.check != sources.check
+            is_void |= not record.members and trial.name not in record.sources
             if is_void and trial.name not in record.unsafe_names:
                 self.voided += [tunable] if tunable else []
             elif tunable is None:
@@ -76,6 +65,15 @@ class History:
         before = self.record.members.get(member) if self.record else None
         return before != self._request.sources.members[member]
 
+    def brought_up_to_date(self) -> Record:
+        """The record for today's set, which has nothing new to try."""
+        assert self.record is not None
+        record = self.extended({}, covered=self._request.sources.members, finished=True)
+        old = self.record
+        return attrs.evolve(
+            record, constant=old.constant, confirmed=old.confirmed, settled=old.settled
+        )
+
     def extended(
         self,
         verdicts: Mapping[str, Verdict],
@@ -86,7 +84,8 @@ class History:
         covered: Collection[str] = (),
         finished: bool = False,
         shortlisted: bool | None = None,
-        doubt: Doubt | None = None,
+        constant: Collection[int] = (),
+        disturbed: bool = False,
     ) -> Record:
         """The record after new `verdicts`, whose race gave `ranking`.
 
@@ -101,6 +100,10 @@ class History:
                 sources[name] = request.sources.of(tunable)
         causes = {**old.causes, **{name: each.cause for name, each in verdicts.items()}}
         compiles = {n: each.compile_seconds for n, each in verdicts.items() if each.compile_seconds}
+        passed = {n: each for n, each in old.passed.items() if n not in verdicts}
+        for name, verdict in verdicts.items():
+            if verdict.passed is not None:
+                passed[name] = with_group(old.passed.get(name, ()), verdict.passed)
         today = request.sources.members
         members = {name: digest for name, digest in old.members.items() if name not in today}
         return attrs.evolve(
@@ -114,20 +117,13 @@ class History:
                 n: s for n, s in {**old.compile_seconds, **compiles}.items() if n in merged
             },
             check=request.sources.check,
-            doubt=self._merge_doubts(doubt),
+            passed=passed,
+            constant=tuple(at for at in constant if not old.ranking or at in old.constant),
+            disturbed=disturbed or old.disturbed,
             sources=sources,
             members=members | {name: today[name] for name in covered},
             causes={name: cause for name, cause in causes.items() if cause and name in merged},
         )
-
-    def _merge_doubts(self, new: Doubt | None) -> Doubt | None:
-        if (old := self._old_doubt) is None:
-            return new
-        if self._is_retry:
-            retries = old.retries + 1
-            return attrs.evolve(new, retries=retries) if new and retries < MAX_RETRIES else None
-        names = dict.fromkeys(old.candidates + (new.candidates if new else ()))
-        return attrs.evolve(old, candidates=tuple(names))
 
     def _merge_rankings(self, trials: Mapping[str, Trial], new: Sequence[str]) -> tuple[str, ...]:
         seconds = {n: trial.seconds for n, trial in trials.items() if trial.seconds is not None}

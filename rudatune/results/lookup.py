@@ -3,35 +3,43 @@
 from __future__ import annotations
 
 import enum
+import itertools
+from collections.abc import Sequence
 from importlib.resources.abc import Traversable
+from pathlib import Path
+from typing import Any
 
 import attrs
 
 from rudatune.decision import printable
+from rudatune.devices import Device
 from rudatune.log import log
-from rudatune.results.cache import Entry, ResultCache
+from rudatune.results.addresses import hardware_names, torch_threads
+from rudatune.results.cache import Result, ResultCache
 from rudatune.results.request import Request
 from rudatune.results.shipped import Shipped
 from rudatune.results.thread_counts import at_other_thread_counts
 from rudatune.settings import Settings
 from rudatune.store.choose import open_store
+from rudatune.store.export import write_export
+from rudatune.store.key_format import key_forms
 from rudatune.store.memory import MemoryStore
-from rudatune.store.record import Address
+from rudatune.store.protocol import Scope, Unread
+from rudatune.store.record import Address, Record
 
 
-class State(enum.Enum):
+class Freshness(enum.Enum):
     FOUND = enum.auto()
-    PROVISIONAL = enum.auto()  # it is current, but rests on doubtful evidence
     STALE = enum.auto()  # it has a winner, but the toolchain or the set has changed since
     MISSING = enum.auto()
 
 
 @attrs.frozen
 class Lookup:
-    """What is known about a key. A `MISSING` one may still have an entry that lists failures."""
+    """What is known about a key. A `MISSING` one may still have a record of passes and failures."""
 
-    state: State
-    entry: Entry | None = None
+    state: Freshness
+    result: Result | None = None
 
 
 class Results:
@@ -52,7 +60,7 @@ class Results:
         return self._caches[place]
 
     def cache(self, settings: Settings) -> ResultCache:
-        return self._off_cache if settings.mode == "off" else self.store_cache(settings)
+        return self.store_cache(settings) if settings.uses_store else self._off_cache
 
     def all_caches(self, settings: Settings) -> list[ResultCache]:
         return [self.store_cache(settings), self._off_cache]
@@ -63,30 +71,49 @@ class Results:
             self._shipped[settings.shipped] = Shipped((*(settings.shipped or ()), *self._own_files))
         return self._shipped[settings.shipped]
 
-    def look_up(self, request: Request, *, stale_ok: bool = False, reload: bool = True) -> Lookup:
+    def look_up(
+        self,
+        request: Request,
+        *,
+        stale_ok: bool = False,
+        other_thread_counts: bool = False,
+        reload: bool = True,
+    ) -> Lookup:
         """Runs no candidate. With `stale_ok`, a stale result ends the search as a current one does.
 
-        In `frozen` and `strict`, so does the result of the nearest thread count. Without `reload`
-        the store is not asked.
+        With `other_thread_counts`, so does the result of the nearest count. Without `reload` the
+        store is not asked.
         """
         cache = self.cache(request.settings)
-        wanted = (State.FOUND, State.PROVISIONAL, *[State.STALE] * stale_ok)
+        wanted = (Freshness.FOUND, *[Freshness.STALE] * stale_ok)
         own = _classify(cache.get(request.address), request)
-        # Another process may have settled a provisional result.
-        if reload and (own.state not in wanted or own.state is State.PROVISIONAL):
+        if reload and own.state not in wanted:
             own = _classify(cache.reload(request.address, request.fallbacks), request)
         if own.state in wanted:
             return own
-        if own.state is State.STALE and own.entry.record.toolchain == request.toolchain:  # type: ignore[union-attr]
+        if own.state is Freshness.STALE and own.result.record.toolchain == request.toolchain:  # type: ignore[union-attr]
             return own  # racing the edit against this winner is cheap, and beats a shipped result
-        is_off = request.settings.mode == "off"
-        shipped = None if is_off else self.shipped(request.settings).find(request)
-        may_be_near = stale_ok and reload and request.settings.mode in ("frozen", "strict")
-        if may_be_near and (nearest := self._look_up_nearest(request, shipped)):
+        shipped = self.find_shipped(request)
+        if other_thread_counts and reload and (nearest := self._look_up_nearest(request, shipped)):
             return nearest
-        return Lookup(State.FOUND, shipped) if shipped else own
+        return Lookup(Freshness.FOUND, shipped) if shipped else own
 
-    def pin(self, request: Request, name: str) -> Entry:
+    def find_shipped(self, request: Request) -> Result | None:
+        return self.shipped(request.settings).find(request) if request.settings.uses_store else None
+
+    def own_record(self, request: Request) -> Record | None:
+        """What this process has read or written at the key's own address."""
+        result = self.cache(request.settings).get(request.address)
+        return result.record if result else None
+
+    def broken_names(self, request: Request) -> set[str]:
+        """The candidates that were wrong or failed for this key here, and are not edited since."""
+        if (record := self.own_record(request)) is None:
+            return set()
+        found = filter(None, map(request.spec.find, record.broken_names))
+        return {t.name for t in found if record.sources.get(t.name) == request.sources.of(t)}
+
+    def pin(self, request: Request, name: str) -> Result:
         if request.spec.find(name) is None:
             known_names = ", ".join(request.spec.members)
             raise ValueError(f"cannot pin {name!r}: the set has only {known_names}")
@@ -99,10 +126,40 @@ class Results:
                 log.warning("%s", printable(message))
         checked = {trial.name for trial in record.trials if trial.status == "ok"}
         ranking = (name, *(other for other in record.ranking if other in checked - {name}))
-        pinned = attrs.evolve(record, ranking=ranking, pinned=True, finished=True, doubt=None)
+        pinned = attrs.evolve(record, ranking=ranking, pinned=True, finished=True)
         return cache.save(pinned, "pinned")
 
-    def _look_up_nearest(self, request: Request, shipped: Entry | None) -> Lookup | None:
+    def export(
+        self, tuner: str, version: str, settings: Settings, path: Path, replace: bool
+    ) -> None:
+        unread: list[Unread] = []
+        records = [
+            record
+            for cache in self.all_caches(settings)
+            for record in cache.records(tuner, version, unread)
+            if record.winner is not None
+        ]
+        write_export(path, records, unread, replace=replace)
+
+    def clear(
+        self,
+        tuner: str,
+        version: str,
+        settings: Settings,
+        device: Device | None,
+        keys: Sequence[Any],
+    ) -> None:
+        """No `device` is every one, and so are no `keys`."""
+        hardware: set[str | None] = {None}
+        if device is not None:
+            default = settings.thread_count
+            counts = default, settings.threads or torch_threads(device) or default
+            hardware = {name for n in counts for name in hardware_names(device, n, default)}
+        forms: set[str | None] = {form for key in keys for form in key_forms(key)} or {None}
+        for cache, name, form in itertools.product(self.all_caches(settings), hardware, forms):
+            cache.clear(Scope(tuner, version, name, form))
+
+    def _look_up_nearest(self, request: Request, shipped: Result | None) -> Lookup | None:
         """The stored result of the nearest thread count, unless `shipped` is nearer."""
         cache, address = self.cache(request.settings), request.address
         if (stored := self._other_counts.get((cache, address))) is None:
@@ -114,16 +171,14 @@ class Results:
             stored = self._other_counts[cache, address] = list(cache.store.existing(others))
         for other in stored:
             found = _classify(cache.get(other) or cache.reload(other), request)
-            if found.state is not State.MISSING:
+            if found.state is not Freshness.MISSING:
                 return found
         if shipped is None:  # look again next time
             self._other_counts.pop((cache, address), None)
         return None
 
 
-def _classify(entry: Entry | None, request: Request) -> Lookup:
+def _classify(entry: Result | None, request: Request) -> Lookup:
     if entry is None or entry.winner_in(request) is None:
-        return Lookup(State.MISSING, entry)
-    if not entry.is_current(request):
-        return Lookup(State.STALE, entry)
-    return Lookup(State.PROVISIONAL if entry.record.doubt else State.FOUND, entry)
+        return Lookup(Freshness.MISSING, entry)
+    return Lookup(Freshness.FOUND if entry.is_current(request) else Freshness.STALE, entry)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import sys
 from typing import Any
 
 import attrs
@@ -13,6 +15,8 @@ from rudatune.settings import Settings
 from rudatune.store.key_format import describe_key
 from rudatune.store.record import Address, Record
 from rudatune.tunable_set import AnySet, SetSpec
+from rudatune.values.signature.atoms import Atoms, read
+from rudatune.values.signature.description import Signature
 
 
 @attrs.frozen(eq=False, kw_only=True)
@@ -27,6 +31,7 @@ class Request:
     inputs: tuple[Any, ...]
     stream: int | None
     settings: Settings
+    holds_tensors: bool = False
 
     @property
     def spec(self) -> SetSpec:
@@ -39,6 +44,24 @@ class Request:
     @property
     def toolchain(self) -> str:
         return self.device._backend.toolchain
+
+    @property
+    def must_be_deterministic(self) -> bool:
+        return self.holds_tensors and sys.modules["torch"].are_deterministic_algorithms_enabled()
+
+    @functools.cached_property
+    def signature(self) -> Signature:
+        """Read it before anything runs on the inputs."""
+        return Signature(self._atoms_and_arrays[0])
+
+    @property
+    def arrays(self) -> list[Any]:
+        """Those that the signature describes, in its order."""
+        return self._atoms_and_arrays[1]
+
+    @functools.cached_property
+    def _atoms_and_arrays(self) -> tuple[Atoms, list[Any]]:
+        return read([*self.inputs, *(get() for get in self.sources.captured)])
 
     def is_capturing(self) -> bool:
         """Whether the caller's stream is being captured into a CUDA graph, so nothing can run."""

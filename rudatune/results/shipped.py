@@ -11,7 +11,7 @@ from rudatune.decision import printable
 from rudatune.devices.cpu import WITHOUT_JIT
 from rudatune.log import log
 from rudatune.results.addresses import may_answer
-from rudatune.results.cache import Entry
+from rudatune.results.cache import Result
 from rudatune.results.request import Request
 from rudatune.results.thread_counts import distance, model_of
 from rudatune.store.export import read_export
@@ -23,11 +23,11 @@ class Shipped:
 
     def __init__(self, files: Sequence[Traversable]) -> None:
         self._files = files
-        self._entries: dict[Address, Entry] = {}
+        self._entries: dict[Address, Result] = {}
 
-    def find(self, request: Request) -> Entry | None:
+    def find(self, request: Request) -> Result | None:
         for record in self._matches(request.address._replace(hardware=""), request):
-            entry = self._entries.setdefault(record.address, Entry(record, "shipped"))
+            entry = self._entries.setdefault(record.address, Result(record, "shipped"))
             if entry.winner_in(request):
                 return entry
         return None

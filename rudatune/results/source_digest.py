@@ -6,7 +6,7 @@ import contextlib
 import enum
 import functools
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from rudatune.results.source_text import (
     assigned_in,
     assignments_of,
     files_imported_in,
+    globals_in,
     is_installed,
     names_in,
     source_text,
@@ -45,6 +46,22 @@ def source_digest(fn: object) -> SourceDigest:
     texts |= {text for name, text in reach.constants if name not in reach.assigned}
     captured = {text for name, text in captures if name not in reach.assigned}
     return SourceDigest(digest(sorted(texts)), digest(sorted(texts | captured)))
+
+
+def captured_numbers(fn: object) -> tuple[Callable[[], Any], ...]:
+    """A getter for each number that `fn` itself reads from its closure or its globals."""
+    getters: list[Callable[[], Any]] = []
+    for function in _outer_functions(fn):
+        code, namespace = function.__code__, function.__globals__
+        if _package(function) == "rudatune":
+            continue
+        cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
+        found = {name: functools.partial(getattr, cell, "cell_contents") for name, cell in cells}
+        found |= {name: functools.partial(namespace.get, name) for name in globals_in(code)}
+        for name in sorted(found.keys() - assigned_in(code)):
+            with contextlib.suppress(ValueError):  # not assigned yet
+                getters += [found[name]] * isinstance(found[name](), int | float | np.number)
+    return tuple(getters)
 
 
 class _Reach:

@@ -16,6 +16,8 @@ from types import CodeType
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _IMPORT = dis.opmap["IMPORT_NAME"]
 _STORE_DEREF = dis.opmap["STORE_DEREF"]
+_LOAD_GLOBAL = dis.opmap["LOAD_GLOBAL"]
+_GLOBAL_ACCESSES = frozenset([_LOAD_GLOBAL, dis.opmap["STORE_GLOBAL"]])
 _STORES = frozenset(dis.opmap[name] for name in ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR"))
 
 
@@ -28,16 +30,25 @@ def is_installed(filename: str) -> bool:
 @functools.lru_cache(maxsize=4096)
 def assigned_in(code: CodeType) -> frozenset[str]:
     """The globals, captured variables and attributes that it assigns. Those are state."""
+    return _operands(code, _STORES)
+
+
+@functools.lru_cache(maxsize=4096)
+def globals_in(code: CodeType) -> frozenset[str]:
+    """The globals that it reads or assigns."""
+    return _operands(code, _GLOBAL_ACCESSES)
+
+
+def _operands(code: CodeType, opcodes: frozenset[int]) -> frozenset[str]:
+    """The names in these instructions. `dis` would take ten times as long, in a first call."""
     names = set()
     for part in _with_nested(code):
         data, high = part.co_code, 0
-        if _STORES.isdisjoint(data[::2]):
-            continue
-        # `dis` would take ten times as long, in a program's first call.
         variables = [*dict.fromkeys(part.co_varnames + part.co_cellvars), *part.co_freevars]
         for opcode, low in zip(data[::2], data[1::2], strict=True):
-            if opcode in _STORES:
-                names.add((variables if opcode == _STORE_DEREF else part.co_names)[high | low])
+            if opcode in opcodes:
+                index = (high | low) >> (opcode == _LOAD_GLOBAL)  # its lowest bit is a flag
+                names.add((variables if opcode == _STORE_DEREF else part.co_names)[index])
             high = (high | low) << 8 if opcode == dis.EXTENDED_ARG else 0
     return frozenset(names)
 

@@ -80,6 +80,12 @@ def hash_strings(key: str, description: str = "") -> tuple[str, str]:
     return key, description
 
 
+def without_callers_text(text: str) -> str:
+    """For a stored text that names paths: a dict's keys are kept only as a key's strings are."""
+    quoted = r"""\[b?(['"])(.*?)\1\]"""
+    return re.sub(quoted, lambda found: found[0] if _is_readable(found[2]) else "[…]", text)
+
+
 def _is_readable(text: str | bytes) -> bool:
     if isinstance(text, bytes):
         return text.isascii() and _is_readable(text.decode())

@@ -6,17 +6,20 @@ import enum
 import hashlib
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple, get_args
 
 import attrs
 
 from rudatune.decision import Status, Trial
 from rudatune.store.key_format import canonical_json, hash_strings
+from rudatune.store.passes import Passes, group_from_json, group_to_json
 
 FORMAT = 1
 MAX_DOCUMENT_BYTES = 256 << 20
+FIRST_RUN_ONLY = "timed on its first run only"  # a trial's reason
 LONG_COMPILE_SECONDS = 0.05  # a shorter one is not recorded
+_SECOND_LOOK = ("constant", "disturbed", "confirmed", "settled")  # written only if they are set
 
 
 class Damaged(ValueError):
@@ -34,26 +37,11 @@ class Cause(enum.Enum):
     ISOLATED_RUN = "isolated run"  # it crashed, hung or wrote out of bounds in a child process
     MEMORY = "memory"  # it ran out, which it may not do another time
     INCOMPARABLE = "incomparable"  # there is no telling whether it is right
+    UNDECIDED = "undecided"  # rounding or a tie may explain its mismatch, so other inputs must tell
 
 
 # Records of release 0.1.0 have no `cause`. Their reasons begin with these words.
 _CAUSES_BY_PREFIX = {"lost the device": Cause.CONTEXT_LOST, "its isolated run": Cause.ISOLATED_RUN}
-
-
-class DoubtKind(enum.Enum):
-    REFERENCE_RAISED = "reference raised"  # so the others were compared with a stand-in
-    NON_FINITE_INPUTS = "non-finite inputs"  # on which some candidate failed or was wrong
-    BLANK_INPUTS = "blank inputs"  # they were all zeros, which proves little
-
-
-@attrs.frozen
-class Doubt:
-    """What makes a record provisional, and which verdicts a later call should repeat."""
-
-    kind: DoubtKind
-    candidates: tuple[str, ...]
-    inputs: tuple[str, ...] = ()  # the paths of those that were non-finite or blank
-    retries: int = 0
 
 
 class Address(NamedTuple):
@@ -92,7 +80,11 @@ class Record:
     check: str = ""  # of the check and the tolerance; empty for the built-in ones
     causes: Mapping[str, Cause] = attrs.field(factory=dict)  # by candidate
     compile_seconds: Mapping[str, float] = attrs.field(factory=dict)  # of those that took long
-    doubt: Doubt | None = None
+    passed: Mapping[str, Passes] = attrs.field(factory=dict)  # by candidate
+    constant: tuple[int, ...] = ()  # the arrays that held one value throughout every race
+    disturbed: bool = False  # the process waited for a core during the race
+    confirmed: tuple[str, ...] = ()  # the rivals that a much later race found no faster
+    settled: bool = False  # that holds for all that matter, so it is raced no more
     # Release 0.1 named the host's own hardware, even in a process that could use only part of it.
     exact_hardware: bool = False
 
@@ -102,6 +94,12 @@ class Record:
         if key == self.address.key:
             return self
         return attrs.evolve(self, address=self.address._replace(key=key), key_text=key_text)
+
+    def to_be_tried_again(self, names: Collection[str]) -> Record:
+        """It still answers where nothing is tuned, but a tuning will repeat these trials."""
+        void = set(names) - self.unsafe_names
+        sources = {name: digest for name, digest in self.sources.items() if name not in void}
+        return attrs.evolve(self, sources=sources, members={}, confirmed=(), settled=False)
 
     @property
     def precedence(self) -> tuple[bool, bool]:
@@ -126,6 +124,7 @@ class Record:
 
 def to_json(record: Record) -> dict[str, Any]:
     address = record.address
+    passed = {name: list(map(group_to_json, groups)) for name, groups in record.passed.items()}
     return {
         "tuner": address.tuner,
         "version": address.version,
@@ -150,7 +149,8 @@ def to_json(record: Record) -> dict[str, Any]:
         ],
         "members": dict(sorted(record.members.items())),
         **({"check": record.check} if record.check else {}),
-        **({"doubt": _doubt_to_json(record.doubt)} if record.doubt else {}),
+        **({"passed": passed} if passed else {}),
+        **{name: value for name in _SECOND_LOOK if (value := getattr(record, name))},
     }
 
 
@@ -169,7 +169,7 @@ def from_json(document: Any) -> Record:
     tuner, version, set_name, hardware = (
         field_of(document, name, str) for name in ("tuner", "version", "set", "hardware")
     )
-    return Record(
+    record = Record(
         address=Address(tuner, version, set_name, hardware, key),
         key_text=field_of(document, "key_text", str),
         arch=field_of(document, "arch", str),
@@ -187,9 +187,16 @@ def from_json(document: Any) -> Record:
         sources={e["name"]: field_of(e, "source", str) for e in entries if e.get("source")},
         members=members,
         check=field_of(document, "check", str) if "check" in document else "",
-        doubt=_doubt_from_json(document["doubt"]) if "doubt" in document else None,
+        passed=_passes_from_json(document.get("passed", {})),
+        constant=_list_of(document, "constant", int),
+        disturbed=document.get("disturbed") is True,
+        confirmed=_list_of(document, "confirmed", str),
+        settled=document.get("settled") is True,
         causes={entry["name"]: cause for entry in entries if (cause := _cause_of(entry))},
     )
+    if "doubt" in document:  # release 0.1 wrote these verdicts, and meant to repeat them
+        return record.to_be_tried_again(_list_of(document["doubt"], "candidates", str))
+    return record
 
 
 def dumps(record: Record) -> bytes:
@@ -232,17 +239,19 @@ def _seconds_of(trial: dict[str, Any], name: str) -> Any:
     return seconds
 
 
-def _doubt_to_json(doubt: Doubt) -> dict[str, Any]:
-    lists = {"candidates": list(doubt.candidates), "inputs": list(doubt.inputs)}
-    return {"kind": doubt.kind.value, **lists, "retries": doubt.retries}
+def _passes_from_json(entry: Any) -> dict[str, Passes]:
+    try:
+        return {name: tuple(map(group_from_json, groups)) for name, groups in entry.items()}
+    except (AttributeError, KeyError, TypeError, ValueError):
+        raise Damaged("'passed' is not a list of passes for each candidate") from None
 
 
-def _doubt_from_json(entry: Any) -> Doubt:
-    candidates, inputs = (tuple(field_of(entry, name, list)) for name in ("candidates", "inputs"))
-    kind = next((kind for kind in DoubtKind if kind.value == entry.get("kind")), None)
-    if kind is None or not all(isinstance(text, str) for text in candidates + inputs):
-        raise Damaged("'doubt' needs a known 'kind', and strings in its lists")
-    return Doubt(kind, candidates, inputs, field_of(entry, "retries", int))
+def _list_of(document: Any, name: str, kind: type) -> tuple[Any, ...]:
+    is_absent = isinstance(document, dict) and name not in document
+    items = () if is_absent else tuple(field_of(document, name, list))
+    if not all(type(item) is kind for item in items):
+        raise Damaged(f"{name!r} must hold values of type {kind.__name__}")
+    return items
 
 
 def _cause_of(trial: dict[str, Any]) -> Cause | None:

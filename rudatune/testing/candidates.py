@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from rudatune.errors import Unsupported
 from rudatune.results.request import Request
-from rudatune.tuner.routes import Route, intercept, untuned_route
+from rudatune.tuner.hit.routes import intercept
+from rudatune.tuning.select.catalog import run_untuned
 
 T = TypeVar("T")
 
@@ -65,7 +65,7 @@ class _Router:
         self.current = next(self._names, None)
         return self.current is not None
 
-    def route(self, request: Request) -> Route:
+    def route(self, request: Request) -> Any:
         this_set = request.address.tuner, request.address.set_name
         if self._set is None:
             self._set = this_set
@@ -73,8 +73,8 @@ class _Router:
             self.advance()
         tunable = request.spec.find(self.current or "")
         if this_set != self._set or self._is_running or tunable is None:
-            return untuned_route(request)
-        return functools.partial(self._run, tunable.fn), (tunable.name,)
+            return run_untuned(request)
+        return self._run(tunable.fn, *request.inputs)
 
     def _run(self, fn: Callable[..., Any], *inputs: Any) -> Any:
         self._is_running = True

@@ -20,18 +20,16 @@ from rudatune.devices import Device
 from rudatune.errors import Unsupported
 from rudatune.torch_internals import dynamo_may_break_the_graph, tree_leaves
 from rudatune.tunable import Configured
-from rudatune.tuner.routes import Route
 
 
-def find_route(tuner: Any, device: Any, tunables: Any, key: Any, *call: Any) -> Route:
-    """For a miss of `LocalTuner.execute`."""
-    route: Route
-    if torch.compiler.is_dynamo_compiling() and not _may_break_the_graph():
-        name = _choose_route(_as_ids(tuner, device, tunables), _as_constants(key))
-        route = getattr(tuner._routes.traced, name)
-    else:
-        route = _route_outside_the_graph(tuner, device, tunables, key, *call)
-    return route
+def miss(tuner: Any, device: Any, tunables: Any, key: Any, inputs: Any, stream: Any) -> Any:
+    """A call of `LocalTuner.execute` that has no route which can be traced."""
+    if not torch.compiler.is_dynamo_compiling():
+        return _miss_outside_the_graph(tuner, device, tunables, key, inputs, stream)
+    if _may_break_the_graph():
+        return _execute_outside_the_graph(tuner, device, tunables, inputs, stream)
+    places = _choose_candidates(_as_ids(tuner, device, tunables), _as_constants(key), False)
+    return _run_in_turn(tunables, places, inputs)
 
 
 def call(tuner: Any, device: Any, tunables: Any, inputs: tuple[Any, ...]) -> Any:
@@ -48,7 +46,11 @@ def call(tuner: Any, device: Any, tunables: Any, inputs: tuple[Any, ...]) -> Any
     # After a graph break in the author's key or candidate, the rest of this may run eagerly.
     may_leave = not torch.compiler.is_dynamo_compiling() or _may_break_the_graph()
     if not (places := _choose_candidates(_as_ids(tuner, device, tunables), key, may_leave)):
-        return _execute_outside_the_graph(tuner, device, tunables, inputs)
+        return _execute_outside_the_graph(tuner, device, tunables, inputs, None)
+    return _run_in_turn(tunables, places, inputs)
+
+
+def _run_in_turn(tunables: Any, places: Any, inputs: tuple[Any, ...]) -> Any:
     for place in places[:-1]:
         try:
             return _function_at(tunables, *place)(*inputs)
@@ -64,13 +66,13 @@ def _function_at(tunables: Any, name: str, position: int | None) -> Any:
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _route_outside_the_graph(tuner: Any, *call: Any) -> Any:
-    return tuner._route_of_miss(*call)
+def _miss_outside_the_graph(tuner: Any, *call: Any) -> Any:
+    return tuner._miss(*call)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _execute_outside_the_graph(tuner: Any, *call: Any) -> Any:
-    return tuner.execute(*call)
+    return tuner.execute(*call[:-1], stream=call[-1])
 
 
 # These run while Dynamo traces. Their arguments and their results must be constants.
@@ -82,24 +84,13 @@ def _may_break_the_graph() -> bool:
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _choose_route(ids: Any, key: Any) -> str:
-    """Returns the route's name: Dynamo traces only a function that it can find again."""
-    tuner, device, tunables = _from_ids(ids)
-    route = tuner._route_while_tracing(device, tunables, _from_constants(key))
-    setattr(tuner._routes.traced, name := f"route_{id(route)}", route)
-    return name
-
-
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _choose_candidates(ids: Any, key: Any, may_leave: bool) -> tuple[Any, ...]:
     """Where those to try are in the set, and none if the call should leave the graph."""
     tuner, device, tunables = _from_ids(ids)
     names = (tunables._spec.reference.name,)
     if key is not None:
         request = tuner._request(device, tunables, (), key=_from_constants(key), is_compiled=True)
-        if may_leave and tuner._misses.find(request, as_a_call=True) is None:
-            return ()
-        _, names = tuner._route_while_tracing(device, tunables, request.key)
+        names = tuner._misses.names_while_tracing(request, only_a_result=may_leave)
     elif may_leave:
         return ()
     found = filter(None, map(tunables._spec.find, names))

@@ -22,7 +22,7 @@ class KeyWatch:
 
     def note_set(self, request: Request) -> None:
         """A set that only adds candidates to another, or lacks some, is the same operation."""
-        if request.address.set_name or request.settings.mode == "off":
+        if request.address.set_name:
             return
         code = request.sources.code
         first = self._unnamed_sets.setdefault(request.address.hardware, code)

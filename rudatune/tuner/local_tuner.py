@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import os
 import sys
 import weakref
@@ -17,11 +16,8 @@ import attrs
 from rudatune import fork_guard  # noqa: F401 - a miss imports much, and a fork must wait for that
 from rudatune.decision import Decision
 from rudatune.devices import Device, get_device
-from rudatune.devices.arrays import is_stream, stream_handle
 from rudatune.errors import TuningError, Unsupported
-from rudatune.results.addresses import addresses_of, hardware_names, holds_tensor, torch_threads
 from rudatune.results.lookup import Results
-from rudatune.results.request import Request
 from rudatune.settings import (
     SettingsArguments,
     ShippedFile,
@@ -30,14 +26,13 @@ from rudatune.settings import (
     shipped_files,
     validate,
 )
-from rudatune.store.export import write_export
-from rudatune.store.key_format import key_forms
-from rudatune.store.protocol import Scope, Unread
 from rudatune.tunable import check_name
 from rudatune.tunable_set import AnySet, TunableSet
 from rudatune.tuner.builds import Builds
+from rudatune.tuner.hit.answer import MISS
+from rudatune.tuner.hit.routes import Routes, interceptor
 from rudatune.tuner.miss import MissPath
-from rudatune.tuner.routes import Route, Routes, interceptor, route_through
+from rudatune.tuner.requests import Requests, check_call
 from rudatune.tuning.trial.obstacles import is_traced
 
 Ins = TypeVarTuple("Ins")
@@ -46,6 +41,7 @@ K = TypeVar("K")
 Out = TypeVar("Out")
 Built = TypeVar("Built")
 
+_modules = sys.modules
 _EVERY: Any = object()
 tuners: weakref.WeakValueDictionary[int, LocalTuner] = weakref.WeakValueDictionary()
 
@@ -109,11 +105,13 @@ class LocalTuner:
         self._name, self._version, self._shipped = name, version, shipped
         self._settings = validate(settings)
         self._results = Results(() if shipped is None else shipped_files(shipped))
-        self._misses = MissPath(self._results)
+        self._request = Requests(name, version, self._settings).make
+        self._routes = Routes()
+        self._misses = MissPath(self._results, self._routes)
         self._builds = Builds()
         self._plain_builds: dict[tuple[object, object], Any] = {}
-        self._routes = Routes()
-        self._route_table = self._routes.table  # one attribute less on the hit path
+        # One attribute less on the hit path.
+        self._route_table, self._shortcuts = self._routes.table, self._routes.shortcuts
         tuners[id(self)] = self
 
     @property
@@ -129,7 +127,7 @@ class LocalTuner:
     @property
     def stats(self) -> Stats:
         """`.tunings`, `.loads`, and `.seconds` spent tuning, so far."""
-        return Stats(self._misses.tunings, self._misses.loads, self._misses.seconds)
+        return Stats(self._misses.tunings.count, self._misses.loads, self._misses.tunings.seconds)
 
     def init_for_device(
         self, device: Device | str, build: Callable[[Device, *Args], Built], *args: *Args
@@ -169,6 +167,8 @@ class LocalTuner:
     ) -> Out:
         """Run the winner once on `inputs`, tuning first if their key has none.
 
+        A winner is checked against the reference before it answers a new kind of call.
+
         Args:
             device: Where the candidates run: a `Device`, or its name.
             tunables: The candidates.
@@ -181,26 +181,33 @@ class LocalTuner:
             which passes the call on to the next best candidate.
 
         Raises:
-            TuningError: No candidate works.
+            TuningError: Every candidate refuses.
             NotTuned: The key has no result, and the mode is `strict`.
             DeviceLost: A candidate faulted in its trial, and the CUDA context is lost.
         """
         try:
             key = tunables._key_fn(*inputs)
         except Exception:
-            _check_call(tunables, inputs)
+            check_call(tunables, inputs)
             raise
         try:
-            fn, names = self._route_table[tunables._token][device][key]
+            fn, runners_up, hit = self._route_table[tunables._token][device][key]
         except (KeyError, TypeError):
-            fn = None
-        if fn is None:  # outside the handler, so that no error is chained to the look-up
-            fn, names = self._find_route(device, tunables, key, inputs, stream)
-        try:
-            return fn(*inputs)  # type: ignore[no-any-return]
-        except Unsupported as refusal:
-            reason = str(refusal)
-        return self._run_runners_up(tunables, key, inputs, names, reason)  # type: ignore[no-any-return]
+            fn = hit = None
+        if hit is not None and not ("torch._dynamo" in _modules and is_compiling()):
+            if (result := hit(inputs, stream)) is not MISS:
+                return result  # type: ignore[no-any-return]
+        elif fn is not None:
+            try:
+                return fn(*inputs)  # type: ignore[no-any-return]
+            except Unsupported as refusal:
+                reason = str(refusal)
+            return runners_up.run(inputs, reason)  # type: ignore[no-any-return]
+        if "torch._dynamo" in _modules:
+            from rudatune.tuner import dynamo
+
+            return dynamo.miss(self, device, tunables, key, inputs, stream)  # type: ignore[no-any-return]
+        return self._miss(device, tunables, key, inputs, stream)  # type: ignore[no-any-return]
 
     def tune(
         self,
@@ -230,6 +237,7 @@ class LocalTuner:
 
         Raises:
             TuningError: No candidate works, or another tuning holds the key and has stalled.
+            Exception: Whatever the reference raises on these inputs.
             DeviceLost: A candidate faulted in its trial, and the CUDA context is lost.
 
         Example:
@@ -245,7 +253,7 @@ class LocalTuner:
             'fast'
         """
         request = self._request(device, tunables, inputs, stream, validate(settings))
-        decision = self._tune(request, force=force, widen="max_trials" in settings)
+        decision = self._misses.tune(request, force=force, widen="max_trials" in settings)
         if decision is None:
             raise TuningError(f"cannot tune {request}: another tuning holds it, and has stalled")
         return decision
@@ -263,9 +271,7 @@ class LocalTuner:
         Returns:
             The decision, or `None` if there is none.
         """
-        request = self._request(device, tunables, inputs)
-        entry = self._misses.find(request, as_a_call=True)
-        return entry.decision(request) if entry else self._misses.predict(request)
+        return self._misses.decision(self._request(device, tunables, inputs))
 
     def pin(
         self,
@@ -289,9 +295,9 @@ class LocalTuner:
             ValueError: The set has no candidate of that name.
         """
         request = self._request(device, tunables, inputs)
-        entry = self._results.pin(request, name)
-        self._routes.drop(request.key, request.device, tunables.name)
-        return entry.decision(request)
+        result = self._results.pin(request, name)
+        self._misses.forget_routes(request)
+        return result.decision(request)
 
     def export(self, path: str | os.PathLike[str], *, replace: bool = False) -> None:
         """Write the results of this name and version, for every device, to one file.
@@ -305,14 +311,9 @@ class LocalTuner:
             OSError: The file is no export or cannot be written, or the store cannot be read. The
                 file is then left as it was.
         """
-        unread: list[Unread] = []
-        records = [
-            record
-            for cache in self._results.all_caches(resolve(self._settings))
-            for record in cache.records(self._name, self._version, unread)
-            if record.winner is not None
-        ]
-        write_export(Path(path), records, unread, replace=replace)
+        self._results.export(
+            self._name, self._version, resolve(self._settings), Path(path), replace
+        )
 
     def clear(self, *, device: Device | str | None = None, key: object = _EVERY) -> None:
         """Forget this version's results, stored ones too.
@@ -324,18 +325,14 @@ class LocalTuner:
         Raises:
             TypeError: `key` is no value that a key function may return.
         """
-        settings = resolve(self._settings)
-        found = None if device is None else get_device(device)
-        hardware: set[str | None] = {None}
-        if found:
-            default = settings.thread_count
-            counts = default, settings.threads or torch_threads(found) or default
-            hardware = {name for n in counts for name in hardware_names(found, n, default)}
-        keys = {None} if key is _EVERY else set(key_forms(key))
-        for cache in self._results.all_caches(settings):
-            for name, key_text in itertools.product(hardware, keys):
-                cache.clear(Scope(self._name, self._version, name, key_text))
+        found, keys = (
+            None if device is None else get_device(device),
+            () if key is _EVERY else (key,),
+        )
+        self._results.clear(self._name, self._version, resolve(self._settings), found, keys)
         self._misses.predictors.clear()
+        self._misses.forget_schedules()
+        self._routes.drop_predictions()
         if key is _EVERY:
             self._routes.drop_all()
         else:
@@ -348,116 +345,28 @@ class LocalTuner:
         make = functools.partial(LocalTuner, shipped=self._shipped, **self._settings)
         return make, (self._name, self._version)
 
-    def _tune(self, request: Request, **options: bool) -> Decision | None:
-        try:
-            entry = self._misses.tune(request, **options)
-        finally:
-            self._routes.drop(request.key, request.device, request.address.set_name)
-        return entry.decision(request) if entry else None
-
-    def _request(
-        self,
-        device: Device | str,
-        tunables: AnySet,
-        inputs: tuple[Any, ...],
-        stream: object = None,
-        call_settings: dict[str, Any] | None = None,
-        key: object = _EVERY,
-        is_compiled: bool = False,  # by `torch.compile`, which hands over no inputs
-    ) -> Request:
-        _check_call(tunables, inputs)
-        if key is _EVERY or (inputs and tunables._spec.quick_key_fn):
-            key = tunables._spec.key_fn(*inputs)
-        settings, found = resolve(self._settings, call_settings or {}), get_device(device)
-        if settings.threads is None and tunables._spec.threads:
-            settings = attrs.evolve(settings, threads=tunables._spec.threads)
-        if stream is None and found.kind != "cpu":
-            stream = next(filter(is_stream, inputs), None)
-        threads = default_threads = settings.thread_count
-        count = None if settings.threads else torch_threads(found)
-        if count not in (None, threads) and (is_compiled or holds_tensor(inputs)):
-            settings = attrs.evolve(settings, threads=count)
-            threads = settings.thread_count
-        hardware = hardware_names(found, threads, default_threads)
-        address, *fallbacks = addresses_of(
-            (self._name, self._version, tunables.name), hardware, key
-        )
-        return Request(
-            address=address,
-            fallbacks=tuple(fallbacks),
-            device=found,
-            tunables=tunables,
-            key=key,
-            inputs=inputs,
-            stream=stream_handle(stream),
-            settings=settings,
-        )
-
-    def _find_route(self, *call: Any) -> Route:
-        if "torch._dynamo" in sys.modules:
-            from rudatune.tuner import dynamo
-
-            return dynamo.find_route(self, *call)
-        return self._route_of_miss(*call)
-
-    def _route_while_tracing(self, device: Device | str, tunables: AnySet, key: object) -> Route:
-        request = self._request(device, tunables, (), key=key, is_compiled=True)
-        return route_through(tunables, self._misses.answer(request, is_traced=True).names)
-
-    def _route_of_miss(
+    def _miss(
         self,
         device: Device | str,
         tunables: AnySet,
         key: object,
         inputs: tuple[Any, ...],
         stream: object,
-    ) -> Route:
-        routes = self._routes
-        if routes.timed and (timed := routes.find_timed(tunables, device, key)):
-            return timed.route(stream)
-        generation = routes.generation  # before the settings are read
+    ) -> Any:
+        generation = self._routes.generation  # before the settings are read
         try:
             request = self._request(device, tunables, inputs, stream, key=key)
         except TypeError:
             if not (isinstance(inputs, tuple) and is_traced(inputs)):
                 raise
-            # The key holds a symbolic size, so no result can be its own.
-            return route_through(tunables, (tunables._spec.reference.name,))
-        if (choose_route := interceptor.get()) is not None:
-            return choose_route(request)
-        answer = self._misses.answer(request)
-        if answer.calls != 0 and _names_one_device(device):
-            routes.add(request, device, answer, generation)
-        return answer.timed.route(stream) if answer.timed else route_through(tunables, answer.names)
-
-    def _run_runners_up(
-        self,
-        tunables: AnySet,
-        key: object,
-        inputs: tuple[Any, ...],
-        names: tuple[str, ...],
-        first_reason: str,
-    ) -> Any:
-        reasons = {names[0]: first_reason}
-        for tunable in filter(None, map(tunables._spec.find, names[1:])):
-            try:
-                return tunable.fn(*inputs)
-            except Unsupported as refusal:
-                reasons[tunable.name] = str(refusal)
-        raise TuningError(
-            f"every candidate of {self._name} refuses these inputs of {key!r}:", reasons
-        )
+            request = None  # the key holds a symbolic size, so no result can be its own
+        if request is None:
+            return tunables._spec.reference.fn(*inputs)
+        if (run := interceptor.get()) is not None:
+            return run(request)
+        return self._misses.run(request, device, stream, generation)
 
 
-def _names_one_device(device: object) -> bool:
-    """Not so for an array, nor for `torch.device("cuda")`, which is whichever is current."""
-    if type(device).__name__ == "device" and type(device).__module__ == "torch":
-        return str(device) != "cuda"
-    return isinstance(device, Device | str)
-
-
-def _check_call(tunables: object, inputs: object) -> None:
-    if not isinstance(tunables, TunableSet):
-        raise TypeError(f"tunables must be a TunableSet, not {type(tunables).__name__}")
-    if not isinstance(inputs, tuple):
-        raise TypeError(f"inputs must be a tuple, as in (x,), not {type(inputs).__name__}")
+def is_compiling() -> bool:
+    """Ask only once `torch._dynamo` has been imported."""
+    return bool(sys.modules["torch"].compiler.is_dynamo_compiling())

@@ -8,22 +8,61 @@ from collections.abc import Iterable
 import attrs
 
 from rudatune.decision import Trial
-from rudatune.devices.device import Stopwatch
 from rudatune.errors import TuningError
-from rudatune.results.history import History, Verdict
-from rudatune.results.request import Request
-from rudatune.store.record import LONG_COMPILE_SECONDS, Cause, Record
+from rudatune.log import WarnOnce
+from rudatune.results.evidence import Verdict, pass_of
+from rudatune.results.history import History
+from rudatune.store.record import FIRST_RUN_ONLY, LONG_COMPILE_SECONDS, Cause, Record
 from rudatune.tunable import AnyTunable
 from rudatune.tuning.budget import Budget
+from rudatune.tuning.effects.no_trace import leaving_no_trace
+from rudatune.tuning.effects.real_run import RealRun, set_up
+from rudatune.tuning.plan import TuningPlan
+from rudatune.tuning.progress import Monitor
 from rudatune.tuning.select.catalog import family_of, guesses, registration_order
 from rudatune.tuning.select.selection import Selection
-from rudatune.tuning.timing.race import Policy, Race
+from rudatune.tuning.timing.race import PRESETS, Race
 from rudatune.tuning.timing.rounds import Rounds
-from rudatune.tuning.trial.trials import ContextLost, Trials
+from rudatune.tuning.trial.failures import ContextLost
+from rudatune.tuning.trial.obstacles import check_device
+from rudatune.tuning.trial.runner import Runner
+from rudatune.tuning.trial.trials import Trials, constant_arrays, trial_inputs
 
 CLOSE_RATIO = 1.1  # how near an unfinished race's runner-up must be to race again
 MAX_CLOSE = 4
-FIRST_RUN_ONLY = "timed on its first run only"
+MOST_PASSES_STORED = 8  # of the best candidates; any other is checked if it comes to answer
+WARM_UP_RUNS = 3  # at most, before a candidate runs at its own speed
+
+
+def run_tuning(
+    plan: TuningPlan,
+    history: History,
+    selection: Selection,
+    real_run: RealRun | None,
+    monitor: Monitor,
+    warn: WarnOnce,
+) -> Record:
+    """The caller holds the key's lock. `real_run` is a call's, and `None` for an explicit tuning.
+
+    Raises:
+        TuningError: No candidate works.
+        NotTunable, MemoryError: The inputs cannot be used for trials.
+        ReferenceRaised, ContextLost: As their names say.
+    """
+    request, settings = plan.request, plan.request.settings
+    check_device(request)
+    backend = request.device._backend
+    with backend.stopwatch(request.stream, request.inputs, settings.cold_cache) as stopwatch:
+        budget = Budget(stopwatch.now, settings.budget, is_strict=plan.has_strict_budget)
+        request.signature  # noqa: B018 - a real run may change the inputs
+        copies, watch = set_up(request, trial_inputs(request, monitor), real_run)
+        with leaving_no_trace(
+            request.address, real_run.generators if real_run else ()
+        ) as generators:
+            runner = Runner(stopwatch, monitor, request.spec, generators)
+            trials = Trials(request, copies, watch, runner, budget, warn)
+            trials.preparer.skip(plan.prepared)
+            return Tuning(plan, history, selection, trials, budget).run()
 
 
 class Tuning:
@@ -35,24 +74,22 @@ class Tuning:
 
     def __init__(
         self,
-        request: Request,
+        plan: TuningPlan,
         history: History,
         selection: Selection,
         trials: Trials,
         budget: Budget,
-        stopwatch: Stopwatch,
-        policy: Policy,
     ) -> None:
-        self._request, self._history, self._selection = request, history, selection
+        self._request, self._history, self._selection = plan.request, history, selection
         self._trials, self._budget = trials, budget
-        self._race = Race(policy)
-        self._rounds = Rounds(stopwatch)
+        self._is_made_up = plan.is_made_up or plan.request.spec.input_fn is not None
+        self._race = Race(plan.policy or PRESETS[plan.request.settings.preset])
+        self._rounds = Rounds(trials.runner.stopwatch)
         self._entered: set[str] = set()  # in the race
         self._unsampled: set[str] = set()  # entered with the time of their first run
         self._is_cut_short = False
 
     def run(self) -> Record:
-        """Raises `TuningError` if no candidate works, `ContextLost` or `MemoryError`."""
         try:
             try:
                 self._enter_all()
@@ -111,18 +148,25 @@ class Tuning:
         if spec.heuristic is None or not trials.rejected or working - {spec.reference.name}:
             return False
         named = {tunable.name for tunable in guesses(spec, self._request.key)}
-        return bool(named) and named.isdisjoint(working) and not trials.checker.case.incomparable
+        return bool(named) and named.isdisjoint(working) and not trials.checker.incomparable
 
     def _run_reference(self) -> None:
         """The first candidate that runs sets the right answer."""
         for tunable in self._selection.references():
             earlier = self._history.trials.get(tunable.name)
-            if tunable.name in self._trials.tried or (earlier and earlier.status == "failed"):
+            has_failed = earlier is not None and earlier.status == "failed"
+            if tunable.name in self._trials.tried or (has_failed and self._may_skip(tunable)):
                 continue
             if self._trials.check(tunable):
                 if earlier is None:  # one that has lost before need not race again
                     self._enter_reference(tunable)
                 return
+
+    def _may_skip(self, failed: AnyTunable) -> bool:
+        """The reference's error is the answer to its call, so it says nothing about a later one."""
+        spec, record = self._request.spec, self._history.record
+        is_unsafe = record is not None and failed.name in record.unsafe_names
+        return is_unsafe or spec.reference_may_fail or failed.name != spec.reference.name
 
     def _enter_reference(self, reference: AnyTunable) -> None:
         """Two candidates run whatever the budget, so under one they come before any sample."""
@@ -161,12 +205,21 @@ class Tuning:
             self._entered.add(name)
         return name in self._entered
 
+    def _finish_warm_ups(self) -> None:
+        """A JIT may profile in one run and compile in the next, so a long loser runs a few more."""
+        for _ in range(WARM_UP_RUNS - 1):
+            for name in self._race.may_be_warming_up(self._trials.checker.reference):
+                if name in self._trials.passed and (seconds := self._sample(name)) is not None:
+                    self._race.replace_first_sample(name, seconds)
+
     def _sample(self, name: str) -> float | None:
         return None if self._is_out_of_budget() else self._trials.sample(name)
 
     def _run_race(self) -> None:
         race, trials, started = self._race, self._trials, self._budget.elapsed
         found = trials.tried.keys() - self._request.spec.members - {*self._history.trials}
+        if self._budget.seconds is None:
+            self._finish_warm_ups()
         race.close_entries(found if self._selection.is_searched else ())
         while self._entered:
             if not self._is_cut_short and race.wants_round(self._budget.elapsed - started):
@@ -182,11 +235,11 @@ class Tuning:
     def _holds_up(self, winner: str) -> bool:
         """Check the winner again, unless the budget is spent: the tuning that carries on will.
 
-        In the mode `adaptive` that may never come, and a run too many is paid back later.
+        After a strict budget that may never come, and a run too many is paid back later.
         """
         if winner in self._unsampled or winner == self._trials.checker.reference:
             return True
-        is_put_off = self._request.settings.mode != "adaptive" and self._is_out_of_budget()
+        is_put_off = not self._budget.is_strict and self._is_out_of_budget()
         return is_put_off or self._trials.check_again(winner)
 
     def _is_out_of_budget(self) -> bool:
@@ -203,35 +256,39 @@ class Tuning:
 
     def _record(self) -> Record:
         request, race, trials = self._request, self._race, self._trials
-        transient = {n for n, verdict in trials.rejected.items() if verdict.cause is Cause.MEMORY}
+        causes = {name: failure.cause for name, failure in trials.rejected.items()}
+        transient = {n for n, cause in causes.items() if cause in (Cause.MEMORY, Cause.UNDECIDED)}
         if not self._entered:
-            if transient:
+            if Cause.MEMORY in causes.values():
                 raise MemoryError("every candidate that might have run was short of memory")
-            failed = self._history.trials | {n: each.trial for n, each in trials.rejected.items()}
-            reasons = {name: f"{trial.status}: {trial.reason}" for name, trial in failed.items()}
+            reasons = {n: f"{t.status}: {t.reason}" for n, t in self._history.trials.items()}
+            reasons |= {n: f"{each.status}: {each.detail}" for n, each in trials.rejected.items()}
             raise TuningError(f"no candidate of {request} works:", reasons)
-        verdicts = {}
-        for name in trials.tried:
+        ranking, verdicts = race.ranking(), {}
+        constant = None if self._is_made_up else constant_arrays(request, trials.copies)
+        for name, tunable in trials.tried.items():
             if name in self._entered:
                 note = FIRST_RUN_ONLY if name in self._unsampled else ""
-                seconds = float(f"{race.seconds(name):.6g}")
-                verdicts[name] = Verdict(
-                    Trial(name, "ok", seconds, note), None, self._compile_seconds(name)
-                )
+                trial = Trial(name, "ok", float(f"{race.seconds(name):.6g}"), note)
+                orders = trials.runner.copy_orders.get(name, ())
+                is_stored = orders or name in ranking[:MOST_PASSES_STORED]
+                is_stored = is_stored and name != request.spec.reference.name
+                passed = pass_of(request, tunable, constant, orders) if is_stored else None
+                verdicts[name] = Verdict(trial, None, self._compile_seconds(name), passed)
             elif name in trials.rejected:
-                verdicts[name] = trials.rejected[name]
+                verdicts[name] = trials.rejected[name].verdict(name)
         # These stay uncovered, so the next process, which may have more memory or a registered
         # type, tries them again.
-        again = transient | {n for n, v in verdicts.items() if v.cause is Cause.INCOMPARABLE}
+        again = transient | {n for n, cause in causes.items() if cause is Cause.INCOMPARABLE}
         families = [family_of(request.spec, trials.tried[name]) for name in again]
         uncovered = again | {family.name for family in families if family}
-        ranking = race.ranking()
         return self._history.extended(
             verdicts,
             ranking,
             reference=trials.checker.reference,
             retry=(self._unsampled - {ranking[0]}) | again,
-            doubt=trials.doubt(),
+            constant=[place for place in constant or () if place >= 0],
+            disturbed=trials.runner.was_disturbed,
             covered=request.sources.members.keys() - uncovered,
             finished=not (self._is_cut_short or transient or self._selection.is_partial),
             shortlisted=self._selection.is_shortlisted,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Protocol
 
 from rudatune.log import log
@@ -27,6 +27,18 @@ class Monitor(Protocol):
 
     def in_authors_code(self, expected_seconds: float) -> AbstractContextManager[None]:
         """Around a candidate or another of the author's functions, which may itself tune."""
+
+
+class NoMonitor:
+    """For trials that hold no lock."""
+
+    interruptions = 0
+
+    def heartbeat(self) -> None:
+        return
+
+    def in_authors_code(self, expected_seconds: float) -> AbstractContextManager[None]:
+        return nullcontext()
 
 
 class Progress:

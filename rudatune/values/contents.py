@@ -16,6 +16,7 @@ from rudatune.store.key_format import compares_by_identity
 from rudatune.values.floats import Format, decode, format_of, native_name
 from rudatune.values.kind import Incomparable, Kind, Parts
 from rudatune.values.kinds.containers import Numbers, Scalars
+from rudatune.values.objects import pickled_parts
 from rudatune.values.registry import IMMUTABLE
 from rudatune.values.spans import Span, host_values, span_of
 from rudatune.values.trees import walk
@@ -42,32 +43,22 @@ class ArrayValue:
         return (piece for (piece,) in paired_chunks(self))
 
     @functools.cached_property
-    def _magnitudes(self) -> tuple[float, bool]:
-        largest, is_finite = 0.0, True
+    def largest(self) -> float:
+        """The largest finite magnitude of a float array."""
+        largest = 0.0
         for piece in self.chunks():
             sizes = np.abs(piece)
             if not np.isfinite(top := sizes.max()):
-                top, is_finite = sizes.max(initial=0, where=np.isfinite(sizes)), False
+                top = sizes.max(initial=0, where=np.isfinite(sizes))
             largest = max(largest, float(top))
-        return largest, is_finite
-
-    @property
-    def largest(self) -> float:
-        """The largest finite magnitude of a float array."""
-        return self._magnitudes[0]
-
-    def is_finite(self) -> bool:
-        return self.format is None or self._magnitudes[1]
-
-    def is_blank(self) -> bool:
-        """Whether it holds nothing but zeros, NaNs and infinities."""
-        if self.format is not None:
-            return self.largest == 0
-        return self.values.dtype.kind in "biu" and not self.values.any()
+        return largest
 
 
 def paired_chunks(*arrays: ArrayValue) -> Iterator[list[NDArray[Any]]]:
     """The same pieces of arrays of one shape, in C order."""
+    if 0 < arrays[0].values.size <= _CHUNK:
+        yield [decode(each.values.reshape(-1), each.dtype_name) for each in arrays]
+        return
     flags: Any = ["external_loop", "buffered", "zerosize_ok", "refs_ok"]
     for pieces in np.nditer([each.values for each in arrays], flags, order="C", buffersize=_CHUNK):
         listed: Any = [pieces] if len(arrays) == 1 else pieces
@@ -112,7 +103,7 @@ def contents_of(root: Any, name: str, stream: int | None, known: Collection[int]
         if id(value) in opened:
             return []
         opened[id(value)] = value
-        return _pickled_parts(value)
+        return pickled_parts(value)
 
     for path, value, kind, parts in walk(root, name, expand):
         if parts and parts[0][0] == "":
@@ -144,19 +135,3 @@ def snapshot(contents: Contents) -> Contents:
             with contextlib.suppress(Exception):
                 kept[path] = attrs.evolve(value, equatable=copy.deepcopy(value.equatable))
     return kept
-
-
-def _pickled_parts(value: Any) -> Parts | None:
-    """`None` if pickling cannot see its state either."""
-    try:
-        reduced = value.__reduce_ex__(4)
-    except Exception:
-        return None
-    if isinstance(reduced, str):  # a global, such as a ufunc
-        return [(".__name__", reduced)]
-    _, arguments, state, items, pairs = [*reduced, None, None, None][:5]
-    if isinstance(state, tuple) and len(state) == 2 and isinstance(state[1], dict):  # with slots
-        state = {**state[0], **state[1]} if isinstance(state[0], dict) else state[1]
-    named = state if isinstance(state, dict) else {"__getstate__()": state}
-    rest = [arguments, list(items or ()), dict(pairs or ())]
-    return [*((f".{label}", part) for label, part in named.items()), (".__reduce__()", rest)]

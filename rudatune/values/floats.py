@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 
 class Format(NamedTuple):
-    tolerance: float  # the largest error that passes, as a share of an array's magnitude
+    tolerance: float  # the largest error that passes, as a share of a value's size
     fraction_bits: int
     smallest_step: float = 0.0
 
@@ -25,7 +25,7 @@ _FORMATS = {
     "bfloat16": Format(4e-2, 7),
     "float32": Format(1e-4, 23, 2.0**-149),
     "complex64": Format(1e-4, 23),
-    **dict.fromkeys(["float64", "complex128", "float128", "complex256"], Format(1e-9, 52)),
+    **dict.fromkeys(["float64", "complex128", "float128", "complex256"], Format(1e-12, 52)),
 }
 FLOAT64 = _FORMATS["float64"]
 
@@ -60,20 +60,6 @@ def decode(values: NDArray[Any], dtype_name: str) -> NDArray[Any]:
     if dtype_name.startswith("float8_e"):
         return np.asarray(_float8_values(dtype_name)[values])
     return values.astype(np.float32) if native_name(dtype_name) == "float16" else values
-
-
-def random_fractions(
-    generator: np.random.Generator, shape: tuple[int, ...], dtype_name: str
-) -> NDArray[Any]:
-    """Values from 0 up to 1, or their bits. They are exact in the format, so none rounds to 1."""
-    if dtype_name.startswith("float8_e"):
-        values = _float8_values(dtype_name)
-        return generator.choice(np.flatnonzero((values >= 2**-4) & (values < 1)), shape)
-    steps = 2 << min((format_of(dtype_name) or FLOAT64).fraction_bits, 23)
-    fractions = np.asarray(np.floor(generator.random(shape) * steps) / steps, np.float32)
-    if native_name(dtype_name).startswith("complex"):
-        return np.asarray(fractions + 1j * generator.random(shape, np.float32))
-    return fractions.view(np.uint32) >> 16 if dtype_name == "bfloat16" else fractions
 
 
 @functools.cache

@@ -23,7 +23,7 @@ class Node(NamedTuple):
     parts: Parts | None  # `None` if the walk does not look inside
 
 
-def _parts(value: Any, kind: Kind | None) -> Parts | None:
+def all_parts(value: Any, kind: Kind | None) -> Parts | None:
     return None if kind is None else kind.parts(value)
 
 
@@ -33,7 +33,7 @@ def outer_parts(value: Any, kind: Kind | None) -> Parts | None:
 
 
 def walk(
-    root: Any, name: str, expand: Callable[[Any, Kind | None], Parts | None] = _parts
+    root: Any, name: str, expand: Callable[[Any, Kind | None], Parts | None] = all_parts
 ) -> Iterator[Node]:
     """`root` and all that is in it, each container before its parts. Raises `TooLarge`."""
     pending: list[tuple[str, Any, tuple[Any, ...]]] = [(name, root, ())]
@@ -60,9 +60,10 @@ class Tree:
     """
 
     def __init__(self, inputs: tuple[Any, ...], shared: Collection[int]) -> None:
-        self._inputs = inputs
+        self.inputs = inputs
         self.nodes: dict[int, Node] = {}  # by the value's id, under its first path
         self.private: set[int] = set()
+        self.latest: dict[int, Any] = {}  # by the original's id, what the last `rebuild` made of it
         for position, argument in enumerate(inputs):
             for node in walk(argument, f"inputs[{position}]", self._parts_once):
                 self.nodes.setdefault(id(node.value), node)
@@ -74,12 +75,12 @@ class Tree:
 
     def rebuild(self, leaves: dict[int, Any]) -> tuple[Any, ...]:
         """The inputs, with these `leaves` by the id of the originals. Sharing is kept."""
-        built = dict(leaves)
-        return tuple(self._rebuild(argument, built) for argument in self._inputs)
+        self.latest = dict(leaves)
+        return tuple(self._rebuild(argument, self.latest) for argument in self.inputs)
 
     def _parts_once(self, value: Any, kind: Kind | None) -> Parts | None:
         """Some parts are made when they are asked for, and ids must stay the same."""
-        return self.nodes[id(value)].parts if id(value) in self.nodes else _parts(value, kind)
+        return self.nodes[id(value)].parts if id(value) in self.nodes else all_parts(value, kind)
 
     def _is_copied(self, node: Node) -> bool:
         if node.kind is None or not node.kind.is_mutable(node.value):

@@ -15,7 +15,7 @@ import rudatune
 from rudatune import LocalTuner, NotTuned, Space, Tunable, TunableSet, TuningError, tuned
 from rudatune.results.sources import sources_of
 from rudatune.testing import each_candidate
-from tests.scripted import fail, ramp, statuses
+from tests.scripted import ramp, refuse, statuses
 
 
 @tuned
@@ -173,14 +173,14 @@ def test_if_no_candidate_works_the_references_own_error_is_raised():
 
 
 def test_other_tuning_errors_reach_the_caller_and_run_nothing_twice():
-    ran, broken = [], TunableSet(lambda: 0).with_(Tunable("broken", fail))
+    ran, broken = [], TunableSet(lambda: 0).with_(Tunable("broken", refuse))
 
     @tuned(mode="off")
     def outer():
         ran.append(1)
         LocalTuner("inner").execute("cpu", broken, ())
 
-    with pytest.raises(TuningError, match="it broke"):
+    with pytest.raises(TuningError, match="not these inputs"):
         outer()
     assert ran == [1]
     with pytest.raises(NotTuned):
@@ -190,7 +190,7 @@ def test_other_tuning_errors_reach_the_caller_and_run_nothing_twice():
 def test_read_only_and_scratch_are_given_by_name():
     x, seen = ramp(), []
 
-    @tuned(read_only=["x"], scratch="work")
+    @tuned(read_only=["x"], scratch="work", reset=list)
     def accumulate(x, out, *, work):
         seen.append(x)
         out += x

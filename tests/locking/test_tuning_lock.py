@@ -10,7 +10,7 @@ import pytest
 
 from rudatune import LocalTuner, TunableSet, TuningError
 from rudatune.locking import device_lock
-from rudatune.tuner import miss
+from rudatune.tuner import locked_tuning, modes
 from tests.scripted import MS, Lab, ramp, stored_files, trial_of, wait_until
 
 
@@ -97,7 +97,8 @@ def test_hits_and_loads_go_on_during_a_tuning(stuck):
 
 
 def test_a_wait_is_bounded_and_the_call_is_then_answered_untuned(stuck, monkeypatch, warned):
-    monkeypatch.setattr(miss, "STALL_SECONDS", 0.02)
+    for module in (modes, locked_tuning):
+        monkeypatch.setattr(module, "STALL_SECONDS", 0.02)
     lab, tunables = stuck
     assert lab.runs(tunables, ramp(2)) == lab.runs(tunables, ramp(3)) == ["a"]
     assert len(warned()) == 1
@@ -152,6 +153,7 @@ FLEET = """
         return Tunable(name, run)
 
     tunables = TunableSet(int).with_(candidate("a")).with_(candidate("b")).with_(candidate("c"))
+    tunables = tunables.with_reset(list)
     print("ready", flush=True)
     sys.stdin.readline()
     for key in range(int(sys.argv[1])):

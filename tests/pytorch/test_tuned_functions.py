@@ -60,7 +60,7 @@ def test_a_wrong_or_broken_backward_pass_is_out_only_where_gradients_are_needed(
     assert set(statuses(project.tune(x, weight)).values()) == {"ok"}
     found = statuses(project.tune(x, weight.requires_grad_()))
     assert list(found.values()) == ["ok", "ok", "wrong", "failed"]
-    assert "gradients['weight']" in warned()[0]
+    assert "the gradient of inputs[1]" in warned()[0]
     with torch.no_grad():
         assert set(statuses(project.tune(x, weight)).values()) == {"ok"}
 
@@ -134,7 +134,7 @@ def test_the_authors_check_sees_the_plain_result_and_gradients_are_still_checked
     with_backward(project, "doubles", lambda gradient: 2 * gradient)
     decision = project.tune(random(4, 6), random(6, 3, grad=True))
     assert list(statuses(decision).values()) == ["ok", "ok", "wrong"]
-    assert "gradients['weight']" in decision.trials[2].reason
+    assert "the gradient of inputs[1]" in decision.trials[2].reason
     assert set(seen) == {("mine", (4, 3), 3)}
 
 

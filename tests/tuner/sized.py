@@ -1,7 +1,7 @@
 """A set whose key is a size, and whose candidates' times depend on it."""
 
 from rudatune import TunableSet
-from tests.scripted import MS, Lab
+from tests.scripted import MS, Lab, Unwatched
 
 SIZES = [2**power for power in range(4, 15)]
 CROSSING = 700  # `small` wins below this size, and `large` above it
@@ -19,12 +19,12 @@ class SizedLab(Lab):
     """The input is the size. Each time is a function of it, in milliseconds."""
 
     def sized(self, name, ms, fn=same, **options):
-        sizes = []
-        timed = self.candidate(name, lambda: ms(sizes.pop()), fn, **options)
+        notes = Unwatched(sizes=[], lab=self)
+        timed = self.candidate(name, lambda: ms(notes.sizes.pop()), fn, **options)
 
         def run(size, *kinds):
-            sizes.append(size)
-            self.latest_seconds = ms(size) * MS
+            notes.sizes.append(size)
+            notes.lab.latest_seconds = ms(size) * MS
             return timed.fn(size, *kinds)
 
         return type(timed)(name, run, **options)

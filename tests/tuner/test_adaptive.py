@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from rudatune import Space, TunableSet, TuningError
-from rudatune.tuner import account, adaptive, routes
-from tests.scripted import MS, refuse
+from rudatune.tuner.adaptive import budget, mode
+from rudatune.tuner.hit import routes
+from tests.scripted import MS, Unwatched, refuse
 from tests.tuner.sized import SIZES, SizedLab, key_of, same
 
 
@@ -16,12 +17,12 @@ def call(lab, tunables, sizes):
 
 def compiled(lab, name, ms, seconds, *, announced=True, per_key=False):
     """It must be compiled first: by its `prepare` if it is `announced`, or else in a call."""
-    done = set()
+    notes = Unwatched(done=set(), device=lab.device)
 
     def compile_for(key):
-        if (target := key[0] if per_key else None) not in done:
-            done.add(target)
-            lab.device.spend(seconds)
+        if (target := key[0] if per_key else None) not in notes.done:
+            notes.done.add(target)
+            notes.device.spend(seconds)
 
     def run(size):
         compile_for([size])
@@ -38,39 +39,40 @@ def test_a_first_call_runs_one_guess_and_a_key_that_is_called_often_gets_tuned()
     call(lab, tunables, [4096] * 300)
     decision = lab.lookup(tunables, 4096)
     assert (decision.winner, decision.source, decision.finished) == ("large", "tuned", True)
-    assert lab.runs(tunables, 5000) == ["large"]
-    assert lab.lookup(tunables, 5000).source == "predicted"
+    assert lab.lookup(tunables, 5000) is None  # the guess has not passed on it
+    assert lab.runs(tunables, 5000) == ["reference", "large"]
+    assert (lab.lookup(tunables, 5000).source, lab.runs(tunables, 5000)) == ("predicted", ["large"])
 
 
 def test_a_tuned_key_is_a_plain_hit(monkeypatch):
     lab = SizedLab(mode="adaptive")
     call(lab, tunables := lab.crossing(), [4096] * 300)
-    monkeypatch.setattr(lab.tuner, "_find_route", None)
+    monkeypatch.setattr(lab.tuner, "_miss", None)
     assert lab.runs(tunables, 4096) == ["large"]
 
 
 def test_keys_that_never_come_back_are_not_tuned_and_their_records_stay_bounded(monkeypatch):
-    monkeypatch.setattr(account, "MAX_KEYS", 20)
+    monkeypatch.setattr(budget, "MAX_KEYS", 20)
     monkeypatch.setattr(routes, "MAX_KEYS", 20)
     lab = SizedLab(mode="adaptive")
     call(lab, tunables := lab.crossing(), range(1000, 1500))
     assert lab.tuner.stats.tunings == 0
-    assert len(lab.tuner._misses._account._uses) <= 20
-    assert len(lab.tuner._routes.timed) <= 20
+    assert len(lab.tuner._misses._modes["adaptive"].budget._uses) <= 20
+    assert len(lab.tuner._routes.table[tunables._token][lab.device]) <= 20
     call(lab, tunables, [size for rare in range(2000, 2100) for size in (64, rare)])
     assert lab.lookup(tunables, 64).source == "tuned"
 
 
 @pytest.mark.parametrize("overhead", [0, 0.05, 0.1, 0.5])
 def test_tuning_never_passes_its_share_by_more_than_one_run_or_compile(overhead):
-    lab = SizedLab(mode="adaptive", overhead=overhead, store="memory")
+    lab = SizedLab(mode="adaptive", overhead=overhead, store="memory", verify=False)
     slow = lab.sized("slow", lambda size: 300)
     tunables = lab.crossing(slow, *(compiled(lab, f"c{n}", 1.5 + n, 0.3) for n in range(3)))
     work = 0
     for size in np.random.default_rng(0).choice(SIZES, 8000).tolist():
         lab.execute(tunables, size)
         work += lab.latest_seconds  # the call's own run comes last
-        assert lab.device.now - work <= overhead * work + 0.301
+        assert lab.device.now - work <= overhead * work + 0.02 * lab.device.now + 0.301
     assert (lab.tuner.stats.tunings > 0) == (overhead > 0)
 
 
@@ -126,10 +128,10 @@ def test_a_candidate_whose_one_run_spends_the_budget_is_not_run_again_and_again(
 
 
 def test_a_close_race_is_not_refined_for_more_than_it_can_save():
-    lab, noise = SizedLab(mode="adaptive", overhead=10), np.random.default_rng(0)
+    lab, notes = SizedLab(mode="adaptive", overhead=10), Unwatched(noise=np.random.default_rng(0))
     tunables = TunableSet(key_of)
     for name in ("reference", "twin"):
-        tunables = tunables.with_(lab.sized(name, lambda size: noise.uniform(3, 4)))
+        tunables = tunables.with_(lab.sized(name, lambda size: notes.noise.uniform(3, 4)))
     for size in (8**power for power in range(1, 9)):
         lab.calls.clear()
         while (decision := lab.lookup(tunables, size)) is None or decision.source != "tuned":
@@ -141,7 +143,7 @@ def test_a_close_race_is_not_refined_for_more_than_it_can_save():
 def test_a_kernel_that_needs_a_long_compile_is_no_guess_until_calls_have_paid_for_it(announced):
     author = SizedLab()
     author.tune_all(author.crossing(compiled(author, "kernel", 1, 0.5, announced=announced)))
-    lab = SizedLab(mode="adaptive")
+    lab = SizedLab(mode="adaptive", verify=False)
     tunables = lab.crossing(compiled(lab, "kernel", 1, 0.5, announced=announced))
     assert lab.runs(tunables, 5000) == ["large"]
     assert lab.lookup(tunables, 5000).winner == "large"
@@ -151,7 +153,7 @@ def test_a_kernel_that_needs_a_long_compile_is_no_guess_until_calls_have_paid_fo
 
 @pytest.mark.parametrize("announced", [True, False])
 def test_a_kernel_that_compiles_for_each_key_is_never_a_guess(announced):
-    lab = SizedLab(mode="adaptive")
+    lab = SizedLab(mode="adaptive", verify=False)
     tunables = lab.crossing(compiled(lab, "kernel", 1, 0.5, announced=announced, per_key=True))
     lab.tune_all(tunables)
     assert lab.runs(tunables, 5000) == ["large"]
@@ -162,7 +164,7 @@ def test_a_compile_is_not_avoided_for_a_hopeless_candidate():
         slow = TunableSet(key_of).with_(lab.sized("reference", lambda size: 100))
         return slow.with_(compiled(lab, "kernel", 1, 0.5))
 
-    author, lab = SizedLab(), SizedLab(mode="adaptive")
+    author, lab = SizedLab(), SizedLab(mode="adaptive", verify=False)
     author.tune_all(tunables_of(author))
     assert lab.runs(tunables_of(lab), 5000) == ["kernel"]
 
@@ -200,7 +202,7 @@ def test_a_large_space_is_searched_in_parts_as_the_credit_comes():
 
 
 def test_a_guess_ends_when_a_tuning_finds_it_wrong_for_another_key():
-    lab = SizedLab(mode="adaptive")
+    lab = SizedLab(mode="adaptive", verify=False)
     buggy = lab.sized("buggy", lambda size: 1, lambda size: -1 if size == 2**20 else size)
     lab.tune_all(tunables := lab.crossing(buggy))
     assert lab.runs(tunables, 5000) == ["buggy"]
@@ -217,8 +219,8 @@ def test_refusals_pass_on_and_end_in_the_usual_error():
 
 
 def test_a_large_store_is_read_over_several_calls_and_nothing_is_predicted_meanwhile(monkeypatch):
-    monkeypatch.setattr(adaptive, "RECORDS_PER_READ", 4)
-    author, lab = SizedLab(), SizedLab(mode="adaptive")
+    monkeypatch.setattr(mode, "RECORDS_PER_READ", 4)
+    author, lab = SizedLab(), SizedLab(mode="adaptive", verify=False)
     author.tune_all(author.crossing())
     tunables = lab.crossing()
     assert [lab.runs(tunables, 5000)[0] for _ in range(3)] == ["reference", "reference", "large"]

@@ -36,7 +36,7 @@ def test_an_unseen_key_runs_its_neighbours_winner_once_and_nothing_is_stored(cac
 def test_the_repeats_of_a_predicted_key_are_hits(monkeypatch):
     lab, tunables = trained()
     lab.execute(tunables, 5000)
-    monkeypatch.setattr(lab.tuner, "_find_route", None)
+    monkeypatch.setattr(lab.tuner, "_miss", None)
     assert lab.runs(tunables, 5000) == ["large"]
 
 
@@ -87,7 +87,7 @@ def test_a_prediction_ends_when_its_candidate_turns_out_wrong_elsewhere():
     assert lab.runs(tunables, 5000) == ["large"]
 
 
-def test_a_failure_on_doubtful_inputs_bans_a_candidate_only_until_it_is_cleared():
+def test_a_failure_bans_a_candidate_only_until_its_key_is_tuned_afresh():
     lab = SizedLab(mode="predict")
     tunables = lab.set_of(
         TunableSet(len), reference=(2, np.negative), finite=(1, lambda x: -np.nan_to_num(x))
@@ -95,7 +95,7 @@ def test_a_failure_on_doubtful_inputs_bans_a_candidate_only_until_it_is_cleared(
     lab.tune(tunables, np.ones(8))
     lab.tune(tunables, np.array([np.nan, *range(15)]))
     assert lab.runs(tunables, np.ones(12)) == ["reference"]
-    lab.tune(tunables, np.ones(16))
+    lab.tune(tunables, np.ones(16), force=True)
     assert lab.runs(tunables, np.ones(12)) == ["finite"]
 
 

@@ -101,34 +101,6 @@ def test_a_read_only_input_is_the_callers_own(value):
     assert all(each is value for each in seen)
 
 
-class Counter:
-    def __init__(self):
-        self.calls, self.sums, self.name = 0, np.zeros(2), "counter"
-
-
-def count(counter):
-    counter.calls += 1
-
-
-def accumulate(counter):
-    counter.sums += 1
-
-
-@pytest.mark.parametrize(("change", "path"), [(count, ".calls"), (accumulate, ".sums"), (id, None)])
-@pytest.mark.parametrize("has_reset", [False, True])
-def test_another_object_passes_through_with_a_warning_if_trials_change_it(
-    change, path, has_reset, warned
-):
-    lab = Lab()
-    tunables = lab.set_of(TunableSet(lambda counter, n: n))
-    tunables = lab.set_of(tunables, **dict.fromkeys("ab", (1, lambda counter, n: change(counter))))
-    tunables = tunables.with_reset(list) if has_reset else tunables
-    for n in range(2):
-        lab.execute(tunables, Counter(), n)
-    expected = [] if has_reset or not path else [True]
-    assert [f"changed inputs[0]{path}" in message for message in warned()] == expected
-
-
 class Slots:
     __slots__ = ("values",)
 

@@ -144,7 +144,7 @@ def has_own_dispatch(tensor: Any) -> bool:
 
 def adapter_for_tensor(tensor: Any) -> TorchAdapter | None:
     """`None` unless the tensor's strided memory is certain to be its value."""
-    if has_own_dispatch(tensor) or is_traced(tensor):
+    if has_own_dispatch(tensor) or is_traced(tensor) or torch.nn.parameter.is_lazy(tensor):
         return None
     if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
         return None

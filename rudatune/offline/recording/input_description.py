@@ -72,7 +72,7 @@ class _Describer:
             return self._sequence("tuple" if isinstance(value, tuple) else "list", value, depth)
         if kind is not FIELDS and not isinstance(value, tuple):
             return _describe_leaf(value)
-        names = FIELDS.names(value) if kind is FIELDS else value._fields
+        names = FIELDS.fields(value) if kind is FIELDS else value._fields
         fields = {name: self.describe(getattr(value, name), depth + 1) for name in names}
         return {"object": name_of(type(value)), "fields": fields}
 

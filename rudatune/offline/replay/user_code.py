@@ -24,8 +24,9 @@ from rudatune.results.source_text import names_in
 from rudatune.store.misses import Miss
 from rudatune.testing import FakeDevice
 from rudatune.tunable_set import AnySet
+from rudatune.tuner.hit.routes import intercept
 from rudatune.tuner.local_tuner import tuners as live_tuners
-from rudatune.tuner.routes import Route, intercept, untuned_route
+from rudatune.tuning.select.catalog import run_untuned
 
 _SET_MAKING = {"TunableSet", "with_", "with_space"}
 
@@ -165,10 +166,10 @@ class _Executed(BaseException):
 def _set_of_call(
     miss: Miss, function: Callable[..., Any], inputs: tuple[Any, ...]
 ) -> AnySet | None:
-    def route(request: Request) -> Route:
+    def route(request: Request) -> Any:
         if (request.address.tuner, request.address.set_name) == (miss.tuner, miss.set_name):
             raise _Executed(request.tunables)
-        return untuned_route(request)
+        return run_untuned(request)
 
     try:
         inspect.signature(function).bind(*inputs)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from rudatune.results.lookup import Results
 from rudatune.results.prediction.model import Forecast, Model
@@ -35,15 +35,15 @@ class Predictor:
         self._latest_compiles = latest  # in this process
         self._first_runs: dict[str, tuple[float, float]] = {}  # with the best time on that key
         self._new: list[Record] = []
-        self._broken: set[str] = set()
-        self._doubted: dict[str, set[str]] = {}  # by key: broken in a provisional result
+        self._verdicts: dict[str, int] = {}  # by key: a hash of what was learnt from its record
+        self._broken: dict[str, set[str]] = {}  # by key
         self.changes = 0  # rises whenever a prediction may have changed
         self.bans = 0  # and whenever a candidate may have been banned
 
     @property
     def banned(self) -> set[str]:
-        """Those that were wrong or failed on some key: for good, or until a retry clears them."""
-        return self._broken.union(*self._doubted.copy().values())
+        """Those that were wrong or failed on some key: until a later tuning of it clears them."""
+        return set().union(*self._broken.copy().values())
 
     @property
     def is_ready(self) -> bool:
@@ -55,11 +55,14 @@ class Predictor:
         """Whether a fork came in the middle of reading, which this process cannot finish."""
         return self._unread is not None and self._reader != os.getpid()
 
-    def note(self, record: Record) -> None:
-        """A record that is new in this process. The next `read` takes it in."""
+    def note(self, record: Record) -> bool:
+        """Returns whether the record says anything new. The next `read` then takes it in."""
+        if self._verdicts.get(record.address.key) == hash((record.ranking, record.trials)):
+            return False
         self._new.append(record)
         self.changes += 1
         self.bans += bool(record.broken_names)
+        return True
 
     def read(self, request: Request, limit: int | None) -> None:
         """Read up to `limit` more of the store's records, and after those the new ones."""
@@ -88,19 +91,16 @@ class Predictor:
         seconds: dict[str, float] = {}
         first_runs: dict[str, float] = {}  # of those whose tuning ended before their first sample
         refused, broken = [], record.broken_names
-        # To have passed against a stand-in for the reference, or under another check, is no proof.
-        has_stand_in = record.doubt is not None and record.reference != request.spec.reference.name
-        is_proof = not has_stand_in and (is_shipped or record.check == request.sources.check)
-        self._doubted.pop(address.key, None)
+        is_proof = is_shipped or record.check == request.sources.check
+        self._verdicts[address.key] = hash((record.ranking, record.trials))
+        self._broken.pop(address.key, None)
         for trial in record.trials:
             name, digest = trial.name, record.sources.get(trial.name)
             today = self._digest_of(request, name)
             if today is None or (digest not in (None, today) and not is_shipped):
                 continue
-            if name in broken and record.doubt and name in record.doubt.candidates:
-                self._doubted.setdefault(address.key, set()).add(name)
-            elif name in broken:
-                self._broken.add(name)
+            if name in broken:
+                self._broken.setdefault(address.key, set()).add(name)
             elif trial.status == "unsupported":
                 refused.append(name)
             elif trial.seconds is not None and is_proof:
@@ -158,8 +158,9 @@ class Predictor:
 class Predictors:
     """One tuner's predictors. Each is made when its set first needs a prediction."""
 
-    def __init__(self, results: Results) -> None:
-        self._results = results
+    def __init__(self, results: Results, on_news: Callable[[], None]) -> None:
+        """`on_news` is called whenever a prediction may have changed."""
+        self._results, self._on_news = results, on_news
         self._by_set: dict[object, dict[object, Predictor]] = {}
         self._compiles: dict[object, dict[str, float]] = {}
 
@@ -179,9 +180,10 @@ class Predictors:
         self._compiles_of(request).update(seconds)
 
     def note(self, request: Request, record: Record) -> None:
-        """A record that is new in this process."""
-        for predictor in list(self._by_set.get(self._set_of(request), {}).values()):
-            predictor.note(record)
+        """A record that this process has read or written."""
+        predictors = list(self._by_set.get(self._set_of(request), {}).values())
+        if [predictor for predictor in predictors if predictor.note(record)]:
+            self._on_news()
 
     def clear(self) -> None:
         self._by_set.clear()

@@ -174,7 +174,7 @@ def detach_child() -> None:
 def adopt_settings(configured: dict[str, Any]) -> None:
     """The parent's, except that a child never tunes: the parent holds the device."""
     settings.configure(**configured)
-    mode: settings.Mode = "off" if settings.resolve().mode == "off" else "frozen"
+    mode: settings.ModeName = "frozen" if settings.resolve().uses_store else "off"
     settings.configure(mode=mode, record=None, workers=1, isolate=False)
 
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, overload
 
+from rudatune.errors import Unsupported
 from rudatune.results.request import Request
 from rudatune.store.record import Record
 from rudatune.tunable import AnyTunable, Configured, Family, Tunable
@@ -73,6 +75,15 @@ def untuned_choices(request: Request, record: Record | None) -> tuple[str, ...]:
     chosen = itertools.islice(guesses(request.spec, request.key), MAX_UNTUNED_CHOICES)
     names = [tunable.name for tunable in chosen if tunable.name not in broken]
     return tuple(dict.fromkeys([*names, request.spec.reference.name]))
+
+
+def run_untuned(request: Request) -> Any:
+    """The result of the first untuned choice that does not refuse."""
+    *others, last = filter(None, map(request.spec.find, untuned_choices(request, None)))
+    for tunable in others:
+        with contextlib.suppress(Unsupported):
+            return tunable.fn(*request.inputs)
+    return last.fn(*request.inputs)
 
 
 def family_of(spec: SetSpec, tunable: AnyTunable) -> Family | None:

@@ -6,8 +6,9 @@ import itertools
 from collections.abc import Collection
 from typing import NamedTuple
 
+from rudatune.results.history import History
 from rudatune.results.prediction.model import Forecast
-from rudatune.results.prediction.predictor import Predictor
+from rudatune.results.prediction.predictor import Predictor, Predictors
 from rudatune.results.request import Request
 from rudatune.store.record import Record
 from rudatune.tuning.select.catalog import guesses, untuned_choices
@@ -17,7 +18,7 @@ MAX_PREDICTED_CHOICES = 32
 SEARCH_STARTS = 6
 
 
-class Guess(NamedTuple):
+class Prediction(NamedTuple):
     """The candidates that answer for a key with no result, each if those before it refuse."""
 
     names: tuple[str, ...]
@@ -25,7 +26,7 @@ class Guess(NamedTuple):
     forecast: Forecast | None
 
 
-def guess(request: Request, predictor: Predictor, record: Record | None) -> Guess:
+def guess(request: Request, predictor: Predictor, record: Record | None) -> Prediction:
     """The predicted candidates, then the reference, then the untuned choices.
 
     `record` is the key's own, if it has one that lists only failures.
@@ -35,19 +36,19 @@ def guess(request: Request, predictor: Predictor, record: Record | None) -> Gues
     untuned = [n for n in untuned_choices(request, record) if n == reference or n not in banned]
     forecast = predictor.forecast(request) if predictor.is_ready else None
     if forecast is None or not forecast.is_near:
-        return Guess(tuple(untuned), (), forecast)
+        return Prediction(tuple(untuned), (), forecast)
     ranked = (name for name in forecast.ranking() if name not in banned)
     if spec.heuristic is not None:  # what it leaves out may not even be valid for this key
         allowed = {reference, *(tunable.name for tunable in guesses(spec, request.key))}
         ranked = (name for name in ranked if name in allowed)
     predicted = list(itertools.islice(ranked, MAX_PREDICTED_CHOICES))
     names = dict.fromkeys([*predicted, reference, *untuned] if predicted else untuned)
-    return Guess(tuple(names), predicted, forecast)
+    return Prediction(tuple(names), predicted, forecast)
 
 
 def without_compiles(
-    request: Request, guessed: Guess, predictor: Predictor, compiled: Collection[str]
-) -> Guess:
+    request: Request, guessed: Prediction, predictor: Predictor, compiled: Collection[str]
+) -> Prediction:
     """Put first the best guess that can run at once, unless all those are predicted hopeless.
 
     The `compiled` ones are known to be ready for this key.
@@ -70,6 +71,14 @@ def without_compiles(
         and not needs_compile(name)
     ]
     return guessed._replace(names=tuple(dict.fromkeys([*ready, *guessed.names])))
+
+
+def narrow_by_other_keys(
+    request: Request, predictors: Predictors, selection: Selection, history: History
+) -> None:
+    """The store is read only if a shortlist or a search can use it."""
+    if request.settings.shortlist is not None or selection.is_searched:
+        narrow(selection, request, predictors.get(request))
 
 
 def narrow(

@@ -20,6 +20,7 @@ Floats = NDArray[np.float64]
 HOPELESS_RATIO = 4.0  # one sample is enough beyond this; a clock may run three times slow
 AGREEING_RATIO = 1.3
 COSTLY_SECONDS = 0.05  # a pause of the host is shorter, and a second sample would cost too much
+COMPILE_SECONDS = (0.01, 5.0)  # the range in which a slow run is suspected of holding a compile
 LEAST_NOISE = 0.001
 SHORTEST_SECONDS = 1e-12
 OUTLIER_RATIO = 6.0  # a residual this many times the median is an outlier, not noise
@@ -125,6 +126,24 @@ class Race:
         """The shorter of its first two runs, which one outlier does not spoil."""
         entrant = self._entrants[name]
         return min(entrant.samples[0], entrant.first_run)
+
+    def may_be_warming_up(self, reference: str | None) -> list[str]:
+        """Those whose one sample is far too slow, and as long as a compile.
+
+        A reference is often slow on purpose, so it counts only if its two runs disagree.
+        """
+        samples = {name: self._entrants[name].samples[0] for name in self.live}
+        least = max(HOPELESS_RATIO * min(samples.values(), default=0), COMPILE_SECONDS[0])
+        return [
+            name
+            for name, sample in samples.items()
+            if least < sample < COMPILE_SECONDS[1]
+            and not (name == reference and _runs_agree(self._entrants[name]))
+        ]
+
+    def replace_first_sample(self, name: str, sample: float) -> None:
+        entrant = self._entrants[name]
+        entrant.first_run, entrant.samples = entrant.samples[0], [sample]
 
     def close_entries(self, searched: Collection[str] = ()) -> None:
         """Drop candidates whose first sample is far too slow, and all but the best `searched`."""
@@ -287,10 +306,12 @@ def _is_hopeless(entrant: _Entrant, limit: float) -> bool:
     sample, first_run = entrant.samples[0], entrant.first_run
     if min(sample, first_run) <= limit:
         return False
-    return (
-        sample > COSTLY_SECONDS
-        or first_run / AGREEING_RATIO <= sample <= first_run * AGREEING_RATIO
-    )
+    return sample > COSTLY_SECONDS or _runs_agree(entrant)
+
+
+def _runs_agree(entrant: _Entrant) -> bool:
+    sample, first_run = entrant.samples[0], entrant.first_run
+    return first_run / AGREEING_RATIO <= sample <= first_run * AGREEING_RATIO
 
 
 def _log(seconds: float) -> float:

@@ -4,28 +4,33 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import sys
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from rudatune.results.request import Request
+from rudatune.store.key_format import without_callers_text
 from rudatune.store.record import Cause
 from rudatune.tunable import AnyTunable, function_of
 from rudatune.tunable_set import Outcome
-from rudatune.tuning.trial.compare import Comparison
+from rudatune.tuning.effects.watch import Watch
+from rudatune.tuning.trial.checked_run import CheckedRun, CheckedRuns
+from rudatune.tuning.trial.compare import Comparison, Mismatch
 from rudatune.tuning.trial.copies import Inputs, TrialCopies
-from rudatune.tuning.trial.evidence import Evidence
-from rudatune.tuning.trial.failures import Disqualified, describe_error, is_the_callers
-from rudatune.tuning.trial.random_inputs import with_random_floats
+from rudatune.tuning.trial.failures import (
+    Disqualified,
+    ReferenceRaised,
+    describe_error,
+    is_the_callers,
+    place_of_error,
+)
+from rudatune.tuning.trial.nudge import nudged
 from rudatune.tuning.trial.runner import Runner
-from rudatune.values.contents import Contents, contents_of, snapshot
+from rudatune.values.contents import Contents, snapshot
 from rudatune.values.kind import Incomparable
-from rudatune.values.spans import Span, span_of
-from rudatune.values.trees import TooLarge, Tree, outer_parts, walk
+from rudatune.values.result_copies import ResultArray
+from rudatune.values.trees import TooLarge
 
-_Answer = Comparison | Outcome[Any, *tuple[Any, ...]]  # the latter is for the author's check
+NUDGES = 3
 
 _RETURNED_NONE = (
     "the set's check returned None: it must return True if `got` is right, and False if not"
@@ -33,217 +38,213 @@ _RETURNED_NONE = (
 
 
 class Checker:
-    """Compares checked runs. The first candidate that runs to its end is the reference."""
+    """Compares checked runs. The first candidate that runs to its end is the reference.
 
-    def __init__(self, request: Request, runner: Runner, copies: TrialCopies) -> None:
-        self._request, self._runner = request, runner
-        self.case = TestCase(request, runner, copies)
-        self._random_case: TestCase | None = None
-        self.reference: str | None = None
+    `watch` has what the trials share with the caller, which the reference is known to leave alone.
+    """
 
-    def run(self, tunable: AnyTunable) -> float:
-        """How long the run took. Raises `Disqualified` if it fails, refuses or is wrong."""
-        if self.reference is None:
-            seconds = self.case.run_reference(tunable)
-            if self.case.proves_nothing and self._request.spec.check is None:
-                self._random_case = self._make_random_case(tunable)
-            self.reference = tunable.name
-            return seconds
-        seconds = self.case.check(tunable)
-        if self._random_case is not None:
-            try:
-                with np.errstate(all="ignore"):
-                    self._random_case.check(tunable)
-            except Disqualified as failure:
-                if failure.status != "unsupported":  # it may refuse values that no caller has
-                    failure.reason += " (on random inputs)"
-                    raise
-        return seconds
-
-    def _make_random_case(self, reference: AnyTunable) -> TestCase | None:
-        request, originals = self._request, self.case.copies.originals
-        if (inputs := with_random_floats(originals, request.stream, request.settings.seed)) is None:
-            return None
-        copies = TrialCopies(inputs, request.spec.read_only, request.stream)
-        case = TestCase(request, self._runner, copies)
-        try:
-            with np.errstate(all="ignore"):
-                case.run_reference(reference)
-        except Disqualified as failure:
-            if failure.cause is Cause.CONTEXT_LOST:
-                raise
-            return None
-        return None if case.proves_nothing else case
-
-
-class TestCase:
-    """One set of inputs, and the reference's answer to them."""
-
-    def __init__(self, request: Request, runner: Runner, copies: TrialCopies) -> None:
-        self._spec, self._key, self._stream = request.spec, request.key, request.stream
-        self._runner, self.copies = runner, copies
-        self.proves_nothing = False
-        self.non_finite_inputs: list[str] = []
-        self.blank_inputs: list[str] = []
+    def __init__(
+        self, request: Request, runner: Runner, copies: TrialCopies, watch: Watch | None
+    ) -> None:
+        self._request, self._spec, self._runner, self._watch = request, request.spec, runner, watch
+        self._runs = CheckedRuns(request, runner, copies)
+        self._reference: AnyTunable | None = None
+        self._comparison: Comparison | None = None
+        self._outcome: Outcome[Any, *tuple[Any, ...]] | None = None  # for the author's check
+        self._want_arrays: dict[str, ResultArray] = {}
+        self._want_gradients: Any = None
+        self._is_real = self._returns_an_input = self._is_nudged = False
+        self._first_wrong: Comparison | None = None
         self.incomparable: str | None = None  # the part of the answer that cannot be compared
         self.agreeing_wrong: list[str] = []  # the first wrong candidate, and those that match it
-        self._want: _Answer | None = None
-        self._first_wrong: _Answer | None = None
-        self._before: Contents | None = None
-        self._gradient_targets: dict[str, set[int]] = {}
-        self._results: list[Span] = []  # like the arrays that a candidate will allocate
 
-    def run_reference(self, reference: AnyTunable) -> float:
-        result, inputs, seconds = self._run(reference)
-        self._reference_fn = function_of(reference)
+    @property
+    def reference(self) -> str | None:
+        return self._reference.name if self._reference else None
+
+    @property
+    def needs_gradients(self) -> bool:
+        return self._runs.backward is not None
+
+    def run(self, tunable: AnyTunable) -> float:
+        """How long the run took. Raises `Disqualified`, or `ReferenceRaised`."""
+        if self._reference is not None:
+            return self._check(tunable)
+        seconds = self._keep_answer(self._run_reference(tunable))
+        self._reference = tunable
+        for array in self._want_arrays.values():
+            array.note_dropped()
+        return seconds
+
+    def take_real_run(self, reference: AnyTunable, result: Any, inputs: Inputs) -> None:
+        """Compare with the reference's run on the caller's own `inputs`, in place of another."""
+        self._keep_answer(self._runs.of_real_run(result, inputs))
+        self._reference, self._is_real = reference, True
+
+    def _run_reference(self, reference: AnyTunable) -> CheckedRun:
+        run, copies = self._runs.run(reference, is_reference=True), self._runs.copies
+        has_shown_nothing = run.result is None and not copies.is_changed_by_runs
+        if not (has_shown_nothing and self._spec.checked and len(copies.regions) > 1):
+            return run
+        # An output may hold the answer already, and then writing nothing would agree with it.
+        if inputs := nudged(copies.originals, self._request.stream, 0, share=1 / 16):
+            with contextlib.suppress(ReferenceRaised):
+                runs = self._runs.on_other_inputs(inputs)
+                run, self._runs = runs.run(reference, is_reference=True), runs
+        return run
+
+    def _keep_answer(self, run: CheckedRun) -> float:
+        if not self._spec.checked:
+            return run.seconds
         try:
-            if self._spec.checked:
-                self._keep_answer(result, inputs)
-        except (Incomparable, TooLarge) as error:
-            self.incomparable = str(error)
-        return seconds
-
-    def check(self, tunable: AnyTunable) -> float:
-        result, inputs, seconds = self._run(tunable)
-        if self._want is None:
-            return seconds
-        problem = self._difference(self._want, result, inputs)
-        if problem and self._spec.second_run and self._spec.check is None:
-            inputs = self.copies.fresh()
-            self._runner.finish()  # which calls the set's reset
-            both = self._reference_fn, function_of(tunable)
-            run = functools.partial(self._spec.second_run, *both, *inputs)
-            try:
-                result, _ = self._runner.stopwatch.run(run)
-            except Exception as error:
-                if is_the_callers(error):
-                    raise
-                raise Disqualified("wrong", f"{problem}: {error}") from None
-            problem = self._difference(self._want, result, inputs)
-        if problem:
-            self._compare_with_the_wrong(tunable.name, result, inputs)
-        if problem := problem or self._cut_graph(result, inputs):
-            raise Disqualified("wrong", problem)
-        return seconds
-
-    def _keep_answer(self, result: Any, inputs: Inputs) -> None:
-        spans = (span_of(node.value) for node in walk(result, "result", outer_parts))
-        self._results = [span for span in spans if span and not self.copies.holds(span)]
-        self._gradient_targets = _gradient_targets(result, inputs)
-        after = self._contents(result, inputs)
-        if self._spec.check is None:
-            for path, value in after.items():
+            self._want_arrays, self._want_gradients = run.arrays(), run.gradients
+            self._returns_an_input = run.returns_an_input
+            contents = run.contents()
+            for path, value in contents.items():
                 if isinstance(value, Incomparable):
                     raise Incomparable(f"{path} is {value}")
-        if self.copies.backups:  # the next lines put the inputs back
-            after = snapshot(after)
-        self._want = self._answer(result, inputs, after)
-        evidence = Evidence(self._inputs_before(), after)
-        self.proves_nothing = evidence.proves_nothing(self.copies.holds)
-        self.non_finite_inputs = evidence.non_finite_inputs()
-        self.blank_inputs = evidence.blank_inputs() if self.proves_nothing else []
+            self._comparison = self._compared_with(snapshot(contents))
+            if self._spec.check is not None:  # copied, since the next run overwrites the inputs
+                shared = [position + 1 for position in self._spec.read_only]
+                kept = TrialCopies((run.result, *run.inputs), shared, self._request.stream).fresh()
+                self._outcome = Outcome(kept[0], kept[1:])
+        except (Incomparable, TooLarge) as error:
+            self.incomparable = str(error)
+        self._runs.poison_memory_like(run)
+        return run.seconds
 
-    def _answer(self, result: Any, inputs: Inputs, contents: Contents) -> _Answer:
-        """Copied, since the next run overwrites these inputs, and perhaps the result."""
-        if self._spec.check is None:
-            kept = snapshot(contents)
-            return Comparison(kept, self._inputs_before(), self._spec.tolerance)
-        shared = [position + 1 for position in self._spec.read_only]
-        copies = TrialCopies((result, *inputs), shared, self._stream).fresh()
-        return Outcome(copies[0], copies[1:])
+    def _compared_with(self, want: Contents) -> Comparison:
+        return Comparison(want, self._runs.inputs_before, self._spec.tolerance)
 
-    def _inputs_before(self) -> Contents:
-        if self._before is None:
-            self.copies.put_back()
-            self._before = contents_of(
-                self.copies.originals, "inputs", self._stream, self.copies.tree.nodes.keys()
-            )
-        return self._before
-
-    def _run(self, tunable: AnyTunable) -> tuple[Any, Inputs, float]:
-        outcome = self._runner.first_run(tunable, self.copies, self._poison_free_memory)
-        if self._spec.checked and (stray := self.copies.stray_write()):
-            raise Disqualified("wrong", stray)
-        return outcome
-
-    def _difference(self, want: _Answer, result: Any, inputs: Inputs) -> str | None:
+    def _check(self, tunable: AnyTunable) -> float:
+        if self.incomparable:
+            raise incomparable(self.incomparable)
         try:
-            if isinstance(want, Comparison):
-                return want.difference(self._contents(result, inputs))
-            assert self._spec.check is not None
-            verdict = self._spec.check(self._key, Outcome(result, inputs), want)
-            if verdict is None:
-                return _RETURNED_NONE
-            return None if verdict else f"the set's check returned {verdict!r}"
+            seconds, arrays = self._compare(tunable, self._spec.trial_run)
+        except Disqualified as failure:
+            if failure.status != "wrong" or self._spec.second_run is None or self._spec.check:
+                raise
+            seconds, arrays = self._compare_second_run(tunable, failure.without_traceback())
+        if self._watch is not None and self._watch.is_needed and self._watch.changed():
+            self._check_effects(tunable, self._watch)
+        self._note_copies(tunable.name, arrays)
+        return seconds
+
+    def _compare(
+        self, tunable: AnyTunable, through: Callable[..., Any] | None
+    ) -> tuple[float, dict[str, ResultArray]]:
+        """A function of its own, so that nothing here holds the result once it has returned."""
+        run = self._runs.run(tunable, through=through)
+        if self._comparison is None:
+            return run.seconds, {}
+        if cut := self._want_gradients and run.gradients.cut_from(self._want_gradients):
+            raise _wrong(cut)
+        if run.returns_an_input and not self._returns_an_input:
+            raise _wrong("it returns one of its inputs, where the reference makes a new value")
+        try:
+            if self._outcome is not None:
+                self._ask_the_author(run, self._outcome)
+            self._runs.add_inputs_that_it_wrote(self._comparison.want)
+            contents = run.contents()
+            if mismatch := self._comparison.difference(contents):
+                self._judge(tunable.name, self._comparison, snapshot(contents), mismatch)
         except Incomparable as error:
             self.incomparable = str(error)
+            raise incomparable(self.incomparable) from None
         except Exception as error:
-            if is_the_callers(error):
+            if isinstance(error, Disqualified) or is_the_callers(error):
                 raise
-            return f"the check raised {describe_error(error)}"
-        raise incomparable(self.incomparable)
+            raised = f"the check raised {place_of_error(error)}"
+            raise _wrong(raised, f"the check raised {describe_error(error)}") from None
+        return run.seconds, run.arrays()
 
-    def _compare_with_the_wrong(self, name: str, result: Any, inputs: Inputs) -> None:
-        with contextlib.suppress(TooLarge, Disqualified):
-            if self._first_wrong is None:
-                self._first_wrong = self._answer(result, inputs, self._contents(result, inputs))
-            elif self._difference(self._first_wrong, result, inputs):
+    def _compare_second_run(
+        self, tunable: AnyTunable, failure: Disqualified
+    ) -> tuple[float, dict[str, ResultArray]]:
+        assert self._spec.second_run is not None and self._reference is not None
+        through = functools.partial(self._spec.second_run, function_of(self._reference))
+        try:
+            return self._compare(tunable, through)
+        except Disqualified as second:
+            if second.status != "failed" or second.cause is not None:
+                raise
+            failure.detail += f". {second.detail.removeprefix('ValueError: ')}"
+        raise failure
+
+    def _ask_the_author(self, run: CheckedRun, want: Outcome[Any, *tuple[Any, ...]]) -> None:
+        assert self._spec.check is not None
+        verdict = self._spec.check(self._request.key, Outcome(run.result, run.inputs), want)
+        if verdict is None:
+            raise _wrong(_RETURNED_NONE)
+        if not verdict:
+            raise _wrong("the set's check rejects it", f"the set's check returned {verdict!r}")
+
+    def _judge(self, name: str, comparison: Comparison, got: Contents, mismatch: Mismatch) -> None:
+        """Raises `Disqualified`, unless the reference's own rounding explains the mismatch."""
+        if mismatch.is_in_values and self._spec.tolerance is None:
+            self._allow_for_rounding(comparison)
+            if (remaining := comparison.difference(got)) is None:
                 return
-            self.agreeing_wrong.append(name)
+            certain = comparison.difference(got, is_lenient=True)
+            if certain is None or (comparison.has_ties and certain.is_in_values):
+                reason = f"{remaining.path} differs, but rounding or a tie may explain that"
+                raise Disqualified("unsupported", without_callers_text(reason), Cause.UNDECIDED)
+            mismatch = certain
+        with contextlib.suppress(Incomparable):
+            if self._first_wrong is None:
+                self._first_wrong = self._compared_with(got)
+            if self._first_wrong.difference(got) is None:
+                self.agreeing_wrong.append(name)
+        raise _wrong(f"{mismatch.path} {mismatch.problem}", f"{mismatch.path} {mismatch.detail}")
 
-    def _cut_graph(self, result: Any, inputs: Inputs) -> str | None:
-        got = _gradient_targets(result, inputs) if self._gradient_targets else {}
-        for path, targets in self._gradient_targets.items():
-            if path not in got:
-                return f"{path} does not require gradients: it cuts the autograd graph"
-            lost = targets - got[path]
-            if names := lost and ", ".join(_paths_of(lost, self.copies.tree)):
-                return f"{path} passes no gradient to {names}: it cuts the autograd graph"
-        return None
+    def _allow_for_rounding(self, comparison: Comparison) -> None:
+        """Run the reference on inputs that differ by a rounding step, once for all candidates."""
+        request, originals = self._request, self._runs.copies.originals
+        assert self._reference is not None
+        self._runs.copies.put_back()
+        for seed in range(0 if self._is_nudged else NUDGES):
+            if (inputs := nudged(originals, request.stream, seed)) is None:
+                break
+            runs = self._runs.on_other_inputs(inputs)
+            try:
+                comparison.allow_for(
+                    snapshot(runs.run(self._reference, is_reference=True).contents())
+                )
+            except ReferenceRaised:
+                break  # it may need, say, a matrix that is exactly symmetric
+            except Disqualified as failure:
+                if failure.cause is Cause.CONTEXT_LOST:
+                    raise
+        self._is_nudged = True
 
-    def _contents(self, result: Any, inputs: Inputs) -> Contents:
-        known = self.copies.tree.nodes.keys()
-        contents = contents_of(result, "result", self._stream, known)
-        for position, argument in enumerate(inputs):
-            if position not in self._spec.read_only and position not in self._spec.scratch:
-                contents |= contents_of(argument, f"inputs[{position}]", self._stream, known)
-        return contents
+    def _check_effects(self, tunable: AnyTunable, watch: Watch) -> None:
+        """It has changed something that the reference left alone. A cache of its own settles."""
+        assert self._reference is not None
+        self._runs.run(self._reference, is_reference=True)
+        if (path := watch.changed()) is None:
+            self._runs.run(tunable)
+            path = watch.changed()
+            if path is None or not path.startswith("inputs"):
+                return
+        raise _wrong(f"it changes {path}, and the reference does not")
 
-    def _poison_free_memory(self) -> None:
-        """Fill with NaN the memory that the allocator will hand out next.
-
-        It may hold an earlier candidate's right answer, and would hide one left unwritten.
-        """
-        taken = []
-        with contextlib.suppress(MemoryError):
-            for span in self._results:
-                size, adapter = span.high - span.low, span.adapter
-                # Allocators keep several small blocks at hand, and few large ones.
-                for _ in range(0 if size == 0 else 16 if size < 1 << 16 else 2):
-                    taken.append(adapter.allocate(span.array, size, self._stream))
-                    memory = adapter.memory(span.array, self._stream)
-                    memory.fill(adapter.address(taken[-1]), 0xFF, size)
+    def _note_copies(self, name: str, arrays: dict[str, ResultArray]) -> None:
+        orders = []
+        for path, array in arrays.items():
+            array.note_dropped()
+            want = self._want_arrays.get(path)
+            is_the_same = want is not None and self._is_real and array.overlaps(want)
+            orders.append(None if want is None or is_the_same else array.copy_order(want))
+            if orders[-1] is not None and array.library == "numba":
+                raise _wrong(f"{path} is not a new array with the reference's strides")
+        if any(order is not None for order in orders):
+            self._runner.copy_orders[name] = tuple(orders)
 
 
 def incomparable(what: str) -> Disqualified:
-    reason = f"it cannot be compared with the reference: {what}"
+    reason = without_callers_text(f"it cannot be compared with the reference: {what}")
     return Disqualified("unsupported", reason, Cause.INCOMPARABLE)
 
 
-def _paths_of(ids: set[int], tree: Tree) -> Iterator[str]:
-    """Of the inputs, and their modules' parameters. Any other leaf may be a candidate's own."""
-    for path, value, _, _ in tree.nodes.values():
-        is_module = isinstance(value, sys.modules["torch"].nn.Module)
-        named = [(f".{name}", each) for name, each in value.named_parameters()] if is_module else []
-        yield from (path + label for label, each in [("", value), *named] if id(each) in ids)
-
-
-def _gradient_targets(result: Any, inputs: Inputs) -> dict[str, set[int]]:
-    """For each tensor that has an autograd graph: the ids of the leaves that it reaches."""
-    if (torch := sys.modules.get("torch")) is None:
-        return {}
-    from rudatune.values.kinds.tensors import gradient_targets
-
-    nodes = [*walk(result, "result", outer_parts), *walk(inputs, "inputs", outer_parts)]
-    tensors = {node.path: node.value for node in nodes if isinstance(node.value, torch.Tensor)}
-    return {path: gradient_targets(each) for path, each in tensors.items() if each.requires_grad}
+def _wrong(reason: str, detail: str = "") -> Disqualified:
+    return Disqualified("wrong", without_callers_text(reason), detail=detail or reason)

@@ -106,6 +106,13 @@ class TrialCopies:
         self.backups = [Region([span], stream) for span in saved if span and span.low < span.high]
         for backup in self.backups:
             backup.restore()
+        self._regions_by_array = {id(s.array): each for each in self.regions for s in each.spans}
+        self.shared_spans = [
+            span
+            for group in groups
+            for span in group
+            if id(span.array) not in self._regions_by_array
+        ]
         self._views: dict[int, Any] = {}
         self._inputs: Inputs = ()
 
@@ -113,6 +120,11 @@ class TrialCopies:
     def is_changed_by_runs(self) -> bool:
         is_written = any(region.is_written for region in self.regions)
         return is_written or self.tree.has_mutable_copies or bool(self.backups)
+
+    @property
+    def current(self) -> TrialCopies:
+        """The copies that `again` last gave, as a `Rotation` has too."""
+        return self
 
     def fresh(self) -> Inputs:
         """The inputs with everything restored, for a run that will be checked."""
@@ -149,11 +161,23 @@ class TrialCopies:
                 return f"wrote {place} {self.tree.nodes[id(region.spans[0].array)].path}"
         return None
 
+    def is_written(self, array: Any) -> bool:
+        """Whether some run has written to the copy of this array. True for any other value."""
+        region = self._regions_by_array.get(id(array))
+        return region is None or region.is_written
+
+    def was_seen_written(self, array: Any) -> bool:
+        return id(array) in self._regions_by_array and self.is_written(array)
+
     def holds(self, span: Span) -> bool:
-        return any(0 <= span.low - region.address < region.size for region in self.regions)
+        """Whether it lies in memory that trials are given as an input."""
+        is_in_a_copy = any(0 <= span.low - each.address < each.size for each in self.regions)
+        return is_in_a_copy or any(each.low <= span.low < each.high for each in self.shared_spans)
 
 
 def _same_bytes(first: Bytes, second: Bytes) -> bool:
+    if first.size <= _CHUNK_BYTES:
+        return first.tobytes() == second.tobytes()
     return all(
         first[start : start + _CHUNK_BYTES].tobytes()
         == second[start : start + _CHUNK_BYTES].tobytes()

@@ -7,18 +7,11 @@ from typing import Any
 
 from rudatune.results.request import Request
 from rudatune.tunable_set import SetSpec
+from rudatune.tuning.trial.failures import NotRepeatable, NotTunable
 from rudatune.values.kind import Access
 from rudatune.values.trees import TooLarge, Tree, outer_parts, walk
 
 _TRACED = "its inputs are being traced, and hold no data"
-
-
-class NotTunable(Exception):
-    """The call has to run untuned. `topic` is what to warn once about, or `None` for no warning."""
-
-    def __init__(self, reason: str, topic: object = None) -> None:
-        super().__init__(reason)
-        self.topic = topic
 
 
 def is_traced(inputs: tuple[Any, ...]) -> bool:
@@ -43,7 +36,7 @@ def holds_no_data(request: Request) -> bool:
     return request.device.kind == "meta" or is_traced(request.inputs)
 
 
-def check_call(request: Request) -> None:
+def check_device(request: Request) -> None:
     """Raises `NotTunable`."""
     if holds_no_data(request):
         raise NotTunable(_TRACED)
@@ -65,7 +58,7 @@ def check_inputs(tree: Tree, spec: SetSpec) -> None:
             access is Access.RESTORED and spec.check
         )
         if id(value) in tree.private and not is_copied:
-            raise NotTunable(
+            raise NotRepeatable(
                 f"{path} is a {type(value).__name__}, which cannot be copied for trials. List the "
                 "input in read_only if no candidate changes it, give the set an input_fn, or "
                 "describe the type with register_type.",

@@ -31,7 +31,7 @@ class Rotation:
     is_changed_by_runs = True
 
     def __init__(self, main: TrialCopies, cache_bytes: int, stream: int | None) -> None:
-        self._main = main
+        self._main = self.current = main
         wanted, size = min(2 * cache_bytes, MEMORY_LIMIT_BYTES), main.input_bytes
         count = min(MAX_COPIES, wanted // size) if size else 0
         self._copies = [TrialCopies(main.originals, (), stream) for _ in range(count * (count > 1))]
@@ -51,8 +51,8 @@ class Rotation:
             if any(region.is_written for region in self._main.regions):
                 self._restore()
             self._evict()
-        copies, self._next = self._copies[self._next], (self._next + 1) % len(self._copies)
-        return copies.again()
+        self.current, self._next = self._copies[self._next], (self._next + 1) % len(self._copies)
+        return self.current.again()
 
     def fresh(self) -> None:
         """After a run that may have written anything."""

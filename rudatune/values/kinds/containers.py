@@ -159,11 +159,23 @@ class _Fields(Attributes):
         return "frozen" not in getattr(type(value).__setattr__, "__name__", "")  # attrs' mark
 
     def names(self, value: Any) -> list[str]:
-        return [name for name in _field_names(type(value)) if hasattr(value, name)]  # type: ignore[arg-type]
+        """The fields, and the attributes that methods have added."""
+        return list(dict.fromkeys([*self.fields(value), *getattr(value, "__dict__", ())]))
+
+    def fields(self, value: Any) -> list[str]:
+        return [name for name in field_names(type(value)) if hasattr(value, name)]  # type: ignore[arg-type]
+
+    def contents(self, value: Any) -> Parts:
+        """Which candidate has filled a `cached_property` is no part of its answer."""
+        return [
+            (label, part)
+            for label, part in self.parts(value)
+            if not isinstance(getattr(type(value), label[1:], None), functools.cached_property)
+        ]
 
 
 @functools.lru_cache(maxsize=1024)
-def _field_names(cls: Any) -> list[str]:
+def field_names(cls: Any) -> list[str]:
     fields = dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else attrs.fields(cls)
     return [field.name for field in fields]
 

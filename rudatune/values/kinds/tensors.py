@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from typing import Any
 
 import torch
@@ -13,9 +12,6 @@ from rudatune.devices.device import GPU_KINDS
 from rudatune.values.kind import TRACED, UNCOPYABLE, UNTIMEABLE, Kind, Parts
 from rudatune.values.kinds.buffers import RandomGenerator
 from rudatune.values.kinds.sparse import compared_entries, random_entries
-
-# By the id of the leaf in which a copy's graph ends: the id of the tensor that it is a copy of.
-_copied_from: dict[int, int] = {}
 
 
 class _AsNonLeaf(torch.autograd.Function):  # type: ignore[misc]
@@ -70,8 +66,6 @@ class _Tensor(Kind):
                 built = internals.leaf_of_class(type(like), built)
             if like.requires_grad:
                 leaf = (built if like.is_leaf else torch.zeros(())).requires_grad_()
-                _copied_from[id(leaf)] = id(like)
-                weakref.finalize(leaf, _copied_from.pop, id(leaf), None)
                 built = built if like.is_leaf else _AsNonLeaf.apply(leaf, [built])
             if like.retains_grad:
                 built.retain_grad()
@@ -167,14 +161,3 @@ def kind_of_tensor(tensor: Any) -> Kind | None:
     if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
         return _NOT_STRIDED
     return None if adapter_for_tensor(tensor) else UNCOPYABLE
-
-
-def gradient_targets(tensor: Any) -> set[int]:
-    """The ids of the leaves that `tensor` passes a gradient to; for a copy, its original's."""
-    leaves, seen, pending = [tensor], set(), [tensor.grad_fn]
-    while pending:
-        if (node := pending.pop()) is not None and node not in seen:
-            seen.add(node)
-            leaves.append(getattr(node, "variable", None))
-            pending += [earlier for earlier, _ in node.next_functions]
-    return {_copied_from.get(id(leaf), id(leaf)) for leaf in leaves if leaf is not None}

@@ -45,6 +45,7 @@ def test_a_cold_key_runs_the_untuned_choice_and_stores_nothing(
 ):
     ran, (x, y) = [], operands(stream=stream)
     tunables = set_of(slow=recording(ran, "slow", naps=5), quick=recording(ran, "quick"))
+    tunables = tunables.with_reset(list)
     with capturing(int(stream.handle)) as replay:
         tuner.execute("cuda", tunables, (x, y), stream=stream if is_stream_given else None)
     assert ran == ["slow"]
@@ -99,7 +100,7 @@ def test_adaptive_times_calls_with_events_and_leaves_a_capture_whole(stream):
             tuner.execute("cuda", tunables, (x, y))
     replay()
     assert (ran, times_added(y)) == (["slow"] * 4, 4)
-    assert tuner._misses._account.credit <= 0  # no event has been read yet
+    assert tuner._misses._modes["adaptive"].budget.credit <= 0  # no event has been read yet
     stream.synchronize()
     tuner.execute("cuda", tunables, (x, y))
-    assert tuner._misses._account.credit > 0
+    assert tuner._misses._modes["adaptive"].budget.credit > 0

@@ -100,11 +100,16 @@ def test_a_kernel_that_writes_one_element_too_many_or_too_few_loses(tuner, extra
     assert times_added(y) == 1
 
 
-def test_a_kernel_that_does_nothing_loses_on_all_zero_inputs(tuner):
+def test_a_kernel_that_does_nothing_wins_on_zeros_only_until_real_data_comes(tuner):
     x, y = (cuda.to_device(np.zeros(64, np.float32)) for _ in range(2))
-    decision = tuner.tune("cuda", set_of(right=adder(), idle=lambda x, y: None), (x, y))
-    assert statuses(decision) == {"right": "ok", "idle": "wrong"}
-    assert not y.copy_to_host().any()
+    tunables = set_of(right=adder(), idle=lambda x, y: None)
+    for _ in range(5):
+        tuner.execute("cuda", tunables, (x, y))
+    assert tuner.lookup("cuda", tunables, (x, y)).winner == "idle"
+    x.copy_to_device(np.arange(64, dtype=np.float32))
+    tuner.execute("cuda", tunables, (x, y))
+    assert y.copy_to_host().tolist() == list(range(64))
+    assert statuses(tuner.lookup("cuda", tunables, (x, y))) == {"right": "ok", "idle": "wrong"}
 
 
 def test_a_result_that_is_left_unwritten_loses(tuner):

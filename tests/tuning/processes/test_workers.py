@@ -74,7 +74,7 @@ def test_an_error_in_prepare_costs_one_candidate_even_the_reference(warned):
 
     decision = Lab().tune(variants(4, prepare))
     assert [trial.status for trial in decision.trials] == ["failed", "unsupported", "ok", "ok"]
-    assert decision.trials[0].reason == "SyntaxError: bad kernel"
+    assert decision.trials[0].reason.startswith("SyntaxError in prepare (test_workers.py, line ")
     assert len(warned()) == 1
 
 

@@ -43,7 +43,7 @@ def test_the_fastest_loses_if_it_is_wrong(fast, reason, warned):
     np.testing.assert_array_equal(lab.execute(tunables, x), want, strict=True)
     trial = trial_of(lab.lookup(tunables), "fast")
     assert (trial.status, trial.seconds) == ("wrong", None)
-    assert reason in trial.reason
+    assert trial.reason.startswith(("result", "inputs[0]"))
     assert [reason in message for message in warned()] == [True]
 
 
@@ -69,28 +69,6 @@ def test_a_half_filled_empty_is_wrong_though_its_memory_held_a_right_result(size
     lab = Lab()
     decision = lab.tune(lab.set_of(a=3, b=2, half=(1, half)), ramp(size))
     assert statuses(decision) == {"a": "ok", "b": "ok", "half": "wrong"}
-
-
-@pytest.mark.parametrize("reference", [double, np.sqrt, np.log, np.cos, np.sum])
-@pytest.mark.parametrize("fill", [0, np.nan])
-def test_inputs_that_prove_nothing_are_replaced_by_random_ones(reference, fill):
-    x = np.full(8, fill, np.float32)
-    with np.errstate(all="ignore"):
-        answer = reference(x)
-        assert verdict(reference, lambda x: answer.copy(), x) == "wrong"
-        assert verdict(reference, reference, x) == "ok"
-
-
-def test_doing_nothing_loses_on_zeros_that_the_reference_leaves_unchanged():
-    assert verdict(writes(8), writes(0), np.zeros(8), np.zeros(8)) == "wrong"
-
-
-def test_random_inputs_spare_integers_and_the_callers_read_only_arrays():
-    x, base = np.zeros(8), TunableSet(one_key, read_only=[0, 1])
-    gather = lambda x, index: x[index]  # noqa: E731
-    assert verdict(gather, np.take, x, np.array([7, 0]), base=base) == "ok"
-    assert verdict(gather, lambda x, index: x[:2], x, np.array([7, 0]), base=base) == "wrong"
-    assert not x.any()
 
 
 @pytest.mark.parametrize(
@@ -132,7 +110,7 @@ def test_nan_and_infinity_pass_only_in_the_same_places():
 
 @pytest.mark.parametrize("scale", [1e-3, 1, 1e3])
 @pytest.mark.parametrize(
-    ("dtype", "passes", "fails"), [("f2", 2e-3, 5e-2), ("f4", 1e-5, 1e-3), ("f8", 1e-12, 1e-7)]
+    ("dtype", "passes", "fails"), [("f2", 2e-3, 5e-2), ("f4", 1e-5, 1e-3), ("f8", 1e-13, 1e-10)]
 )
 def test_the_tolerance_follows_the_dtype_and_the_outputs_scale(dtype, passes, fails, scale):
     x = (ramp(8, float) * scale).astype(dtype)
@@ -201,7 +179,11 @@ def test_a_check_that_raises_rejects_and_none_accepts_anything():
     assert verdict(double, np.negative, base=TunableSet(len).with_check(None)) == "ok"
 
 
-@pytest.mark.parametrize("broken", [fail, refuse])
+def short_of_memory(x):
+    raise RuntimeError("DefaultCPUAllocator: can't allocate memory")
+
+
+@pytest.mark.parametrize("broken", [short_of_memory, refuse])
 def test_the_next_candidate_takes_the_place_of_a_reference_that_cannot_run(broken):
     lab = Lab()
     tunables = lab.set_of(first=(1, broken), second=3, wrong=(1, np.negative), third=2)

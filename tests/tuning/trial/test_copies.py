@@ -239,8 +239,9 @@ def test_trials_run_on_copies_of_what_input_fn_returns():
         x *= -1
 
     base = TunableSet(len, lambda key, x: (kept[: key // 2],))
-    lab.execute(lab.set_of(base, a=(2, negate), b=(1, negate)))
-    assert (set(sizes[:-1]), sizes[-1]) == ({4}, 8)
+    tunables = lab.set_of(base.with_reset(list), a=(2, negate), b=(1, negate))
+    lab.execute(tunables)
+    assert (set(sizes[:-3]), sizes[-3:]) == ({4}, [8] * 3)  # a check, and then the call itself
     assert kept.tolist() == [1, 2, 3, 4]
 
 

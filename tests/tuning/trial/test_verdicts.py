@@ -1,7 +1,6 @@
 """A verdict is as good as its evidence, and no better."""
 
 import itertools
-import json
 import random
 import signal
 
@@ -11,7 +10,6 @@ import pytest
 from rudatune import Space, TunableSet
 from tests.scripted import (
     Lab,
-    double,
     fail,
     one_key,
     ramp,
@@ -20,64 +18,6 @@ from tests.scripted import (
     stored_files,
     trial_of,
 )
-
-
-def with_first(value):
-    x = ramp()
-    x[0] = value
-    return x
-
-
-def spreads_nan(x):
-    return x * 2 + 0 * x.sum()
-
-
-def positive_only(x):
-    if (x < 0).any():
-        raise ValueError("negative")
-    return x * 2
-
-
-@pytest.mark.filterwarnings("ignore:invalid value")
-@pytest.mark.parametrize("bad", [np.nan, np.inf])
-@pytest.mark.parametrize("restart", [False, True])
-def test_a_failure_on_non_finite_inputs_is_repeated_on_finite_ones_and_nothing_else_is(
-    bad, restart
-):
-    def candidates(lab):
-        return lab.set_of(a=3, loser=9, b=2, fft=(1, spreads_nan))
-
-    lab = Lab()
-    assert lab.runs(candidates(lab), with_first(bad))[-1] == "b"
-    assert lab.runs(candidates(lab), with_first(bad)) == ["b"]
-    for mode in ("frozen", "strict", "predict"):
-        follower = Lab(mode=mode)
-        assert follower.runs(candidates(follower)) == ["b"]
-    lab = Lab() if restart else lab
-    tunables = candidates(lab)
-    ran = lab.runs(tunables)
-    assert (set(ran), ran[-1]) == ({"a", "b", "fft"}, "fft")
-    assert lab.runs(tunables) == ["fft"]
-
-
-@pytest.mark.filterwarnings("ignore:invalid value")
-def test_garbage_in_an_output_does_not_stand_in_the_way_of_a_retry():
-    def into(fn):
-        return lambda x, out: np.copyto(out, fn(x))
-
-    lab = Lab()
-    tunables = lab.set_of(a=(2, into(double)), fft=(1, into(spreads_nan)))
-    lab.execute(tunables, with_first(np.nan), np.full(8, np.nan))
-    assert lab.runs(tunables, ramp(), np.full(8, np.nan))[-1] == "fft"
-
-
-@pytest.mark.filterwarnings("ignore:invalid value")
-def test_a_configuration_of_a_space_is_retried_too():
-    lab = Lab()
-    make = lambda ms: lab.candidate(str(ms), ms, spreads_nan if ms == 1 else double).fn  # noqa: E731
-    tunables = lab.set_of(a=9).with_space("k", Space({"ms": [3, 2, 1]}), make)
-    assert lab.runs(tunables, with_first(np.nan))[-1] == "2"
-    assert lab.runs(tunables)[-1] == "1"
 
 
 @pytest.mark.parametrize("dtype", ["f4", "i4"])
@@ -89,52 +29,6 @@ def test_a_warm_up_on_zeros_decides_nothing_for_good(dtype, check):
     lab.execute(tunables, np.zeros(8, dtype))
     assert lab.execute(tunables, -ramp(8, dtype)).tolist() == [0] * 8
     assert lab.runs(tunables, ramp(8, dtype)) == ["relu"]
-
-
-@pytest.mark.parametrize("dtype", ["f2", "f4", "f8", "bfloat16", "float8_e4m3fn"])
-def test_made_up_values_lie_from_0_up_to_1(dtype):
-    pytest.importorskip("ml_dtypes")
-    lab, seen = Lab(), []
-
-    def watched(x):
-        seen.append(x.astype("f8"))
-        return x.copy()
-
-    lab.tune(lab.set_of(a=(2, watched), b=(1, watched)), np.zeros(20_000, dtype))
-    assert np.min(seen) == 0 and 0.9 < np.max(seen) < 1
-
-
-def test_inputs_that_never_get_better_are_seldom_looked_at(monkeypatch):
-    from rudatune.tuner import miss
-
-    lab, looks, look = Lab(), [], miss.has_better_evidence
-    monkeypatch.setattr(miss, "has_better_evidence", lambda *a: looks.append(1) or look(*a))
-    tunables = lab.set_of(a=2, b=1)
-    for _ in range(5000):
-        lab.execute(tunables, np.zeros(2))
-    assert len(looks) < 70 and lab.tuner.stats.tunings == 1
-
-
-@pytest.mark.parametrize("mode", ["tune", "adaptive"])
-def test_a_stand_in_never_overrules_a_reference_that_can_run(mode):
-    def candidates(lab):
-        return lab.set_of(reference=(3, positive_only), buggy=(1, np.negative), right=2)
-
-    first, lab = Lab(), Lab(mode=mode)
-    assert first.tune(candidates(first), -ramp()).winner == "buggy"
-    assert lab.execute(candidates(lab)).tolist() == (2 * ramp()).tolist()
-    decision = lab.lookup(candidates(lab))
-    assert statuses(decision) == {"reference": "ok", "buggy": "wrong", "right": "ok"}
-
-
-def test_after_three_more_tries_the_verdict_stands(cache_dir):
-    tunings = 0
-    for _ in range(6):
-        lab = Lab()
-        lab.execute(lab.set_of(reference=(3, fail), a=2, b=1))
-        tunings += lab.tuner.stats.tunings
-    assert tunings == 4 and lab.calls == ["b"]
-    assert "doubt" not in json.loads(stored_files(cache_dir)[0].read_text())
 
 
 @pytest.mark.parametrize("victim", ["reference", "b"])
@@ -274,7 +168,7 @@ def test_every_trial_starts_from_the_callers_random_state_and_leaves_it():
     def draws(x):
         drawn.add((random.random(), np.random.standard_normal()))
 
-    base = TunableSet(one_key, lambda key, x: (x,))
+    base = TunableSet(one_key, lambda key, x: (x,)).with_reset(list)
     ends = []
     for _ in range(2):
         random.seed(1)

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import attrs
 
 from rudatune.results.history import History
 from rudatune.results.prediction.predictor import Predictor
 from rudatune.results.request import Request
 from rudatune.tunable import AnyTunable
-from rudatune.tuner.account import Account, KeyUse, Runs
+from rudatune.tuner.adaptive.budget import KeyUse, Runs, TuningBudget
+from rudatune.tuning.plan import TuningPlan
 from rudatune.tuning.select.selection import Selection
 from rudatune.tuning.select.shortlist import narrow
 from rudatune.tuning.timing.race import PRESETS
@@ -22,11 +25,12 @@ UNKNOWN_SLOWDOWN = 1.5  # of a candidate that has never run, against the guess
 COMPILED_AHEAD = 8  # candidates; any more are compiled within the tuning's budget
 REFINE_SHARE = 0.01  # of the key's calls to come: about what settling a close race can save
 PREDICTED_SLOW = 2.0  # beyond this predicted slowdown, a slow first run is not taken for a compile
-LONG_RUN = 5  # as a multiple of a review: so long that the host's delays do not count
+UNKNOWN_COMPILE_SECONDS = 0.2
+LONG_RUN = 2  # as a multiple of the shortest miss: so long that the host's delays do not count
 
 
-class Allowance:
-    """Fits a tuning to what the key has earned and the account holds.
+class SizedTuning:
+    """Fits a tuning to what the key has earned and the credit covers.
 
     Slow candidates that do not fit are postponed, and the budget may cut off others. The record is
     then unfinished, its winner becomes the guess, and a later tuning carries on. `request` has the
@@ -34,7 +38,7 @@ class Allowance:
     """
 
     def __init__(
-        self, request: Request, predictor: Predictor, use: KeyUse, account: Account
+        self, request: Request, predictor: Predictor, use: KeyUse, budget: TuningBudget
     ) -> None:
         own = request.settings
         settings = attrs.evolve(
@@ -44,27 +48,61 @@ class Allowance:
             workers=1,  # so that the budget is checked after each compile
         )
         self.request, self.use = attrs.evolve(request, settings=settings), use
-        self._predictor, self._account = predictor, account
+        self._predictor, self._budget = predictor, budget
+        self._clock = request.device._backend.now
+        self._started, use.copy_seconds = self._clock(), budget.copy_seconds(request)
         self._forecast = predictor.forecast(request)
-        self._limit = min(account.credit, use.expected_saving)
+        self._limit = min(budget.credit, use.expected_saving)
         self.policy = PRESETS[settings.preset]
         if settings.preset == "fast":
             seconds = min(REFINE_SHARE * use.expected_seconds, self.policy.refine_seconds)
             self.policy = attrs.evolve(self.policy, refine_seconds=seconds, overtime=1)
 
-    def fix_budget(self) -> float:
-        """The credit as it is now, or the setting `budget` if that is less."""
-        own, credit = self.request.settings, self._account.credit
+    def plan(self, is_enough: Callable[[Request], bool]) -> TuningPlan:
+        """Its budget is the credit that is left, or the setting `budget` if that is less."""
+        own, credit = self.request.settings, self._budget.credit - self._spent
         budget = credit if own.budget is None else min(credit, own.budget)
-        self.request = attrs.evolve(self.request, settings=attrs.evolve(own, budget=budget))
-        return budget
+        return TuningPlan(
+            request=attrs.evolve(self.request, settings=attrs.evolve(own, budget=budget)),
+            is_enough=is_enough,
+            narrow=self.narrow,
+            patience=0,
+            policy=self.policy,
+            has_strict_budget=True,
+            prepared=dict(self.use.prepared),
+        )
+
+    def compile(self, planned: list[AnyTunable], note: Callable[[dict[str, float]], None]) -> bool:
+        """Prepare them while the key can pay. Returns whether it can pay for the trials too."""
+        budget, use, predictor = self._budget, self.use, self._predictor
+        for tunable in planned:
+            if tunable.prepare is None or tunable.name in use.prepared:
+                continue
+            expected = predictor.compile_seconds(tunable)
+            use.compile_seconds = UNKNOWN_COMPILE_SECONDS if expected is None else expected
+            if not budget.should_tune(use, started := self._spent):
+                return False
+            try:
+                tunable.prepare(self.request.key)
+            except Exception:
+                break  # the tuning will meet the error again, and record it
+            use.prepared[tunable.name] = self._spent - started
+            note({tunable.name: use.prepared[tunable.name]})
+        lazy = [each for each in planned if not each.prepare and each.name not in use.compiled]
+        use.compile_seconds = max((predictor.compile_seconds(t) or 0 for t in lazy), default=0)
+        return budget.should_tune(use, self._spent)
+
+    @property
+    def _spent(self) -> float:
+        """In this call, which the credit does not show yet."""
+        return self._clock() - self._started
 
     def narrow(self, selection: Selection, history: History) -> list[AnyTunable]:
         """Returns the first candidates that will run, and notes their cost in the key's use."""
         use, reference = self.use, self.request.spec.reference
         narrow(selection, self.request, self._predictor, guessed=use.answering)
         # One that has run for this key, or is as slow as predicted, was not held up by a compile.
-        long_run = LONG_RUN * self._account.review_seconds
+        long_run = LONG_RUN * self._budget.shortest_miss_seconds
         predicted = self._forecast.slowdowns if self._forecast else {}
         slow = [name for name in predicted if self._slowdown_of(name) > PREDICTED_SLOW]
         selection.first_run_counts_from = {
@@ -99,7 +137,7 @@ class Allowance:
         # calls: there it costs the least to find out that a candidate is a hundred times slower.
         if self._forecast and self._forecast.tuned_keys >= FIRST_KEYS:
             least = first_runs + 1 + cheapest * bool(history.passed)
-            self._account.usual_runs = Runs(8, 2)
+            self._budget.usual_runs = Runs(8, 2)
         use.runs = Runs(whole, least)
 
     def _runs_of(self, name: str) -> float:

@@ -7,12 +7,27 @@ from typing import NamedTuple
 
 import attrs
 
+from rudatune.results.request import Request
 from rudatune.store.record import Address
+from rudatune.tuner.schedule import MAX_KEYS
 
-MAX_KEYS = 4096  # without a finished result, whose calls are counted
 HORIZON = 4.0  # a key is expected to be called this many times as often as it has been
-FIXED_COST = 300  # of a tuning apart from its trials, as a multiple of `review_seconds`
+PRIOR_GAIN = 0.3  # the share of a guess's time that tuning saves, until keys have shown better
 SMALL_SHARE = 0.1  # of the credit: a tuning this cheap need not wait for a better one
+SURE_GAIN = 0.5  # a guess that should save this share is checked on a key's very first call
+
+# The host's own work, in multiples of the shortest miss so far, which measures the host's speed.
+TUNING_COST, CHECK_COST = 100, 12
+BYTES_PER_MISS, ITEMS_PER_MISS = 100_000, 25  # that are copied and compared in that time
+COPIES_PER_TUNING, COPIES_PER_CHECK = 12, 2
+
+
+class CheckEstimate(NamedTuple):
+    """What checking a guess would bring, against one call of the candidate that answers now."""
+
+    gain: float  # the share of such a call that it would save
+    runs: float  # the time of its runs, in such calls
+    copy_seconds: float
 
 
 class Runs(NamedTuple):
@@ -31,6 +46,8 @@ class KeyUse:
     refused: set[str] = attrs.field(factory=set)
     prepared: dict[str, float] = attrs.field(factory=dict)  # with the time that each took
     first_runs: dict[str, float] = attrs.field(factory=dict)  # of those that a budget cut off
+    checked: dict[str, float] = attrs.field(factory=dict)  # time over the reference's, in a check
+    copy_seconds: float = 0.0  # to copy and compare its inputs once
     answering: str = ""
     seconds: float = 0.0  # of a typical call of the one `answering`; 0 until it has been timed
     gain: float = 0.0  # the share of `seconds` that a tuning would save
@@ -54,7 +71,7 @@ class KeyUse:
     @property
     def compiled(self) -> set[str]:
         """The candidates that are ready to run for this key."""
-        return {*self.prepared, *self.times}
+        return {*self.prepared, *self.times, *self.checked}
 
     @property
     def expected_seconds(self) -> float:
@@ -66,42 +83,80 @@ class KeyUse:
         return self.expected_seconds * self.gain
 
 
-class Account:
-    """One tuner's credit: a share of the time of its calls, less the time spent tuning.
+class TuningBudget:
+    """One tuner's credit: a share of the time of its calls, less the time of its trials.
 
-    Only calls of keys without a finished result are timed, so that a hit costs no more than in any
+    Only calls that wait for a tuning or a check are timed, so that a hit costs no more than in any
     other mode. Threads share it with no lock, since a lost update only shifts an estimate.
     """
 
     def __init__(self) -> None:
-        self.credit = 0.0
-        self.review_seconds = math.inf  # the shortest so far, as a measure of the host's speed
+        self._credit = 0.0
+        self.shortest_miss_seconds, self.latest_review_seconds = math.inf, 0.0
         self.usual_runs = Runs(8, 8)  # so that keys are not planned for long before they can pay
+        self.have_raised: set[tuple[str, str]] = set()  # by set and candidate
         self._uses: dict[Address, KeyUse] = {}
         self._best_waiting: KeyUse | None = None
 
+    @property
+    def credit(self) -> float:
+        return self._credit
+
+    def add(self, seconds: float) -> None:
+        self._credit += seconds
+
+    def pay_for_a_miss(self, seconds: float, *, is_new: bool) -> None:
+        """A stream of new keys must not build up a debt that keeps the others from being tuned."""
+        self.add(-min(seconds, max(self._credit, 0)) if is_new else -seconds)
+        self.shortest_miss_seconds = min(self.shortest_miss_seconds, seconds)
+        self.latest_review_seconds = min(seconds, CHECK_COST * self.shortest_miss_seconds)
+
     def use_of(self, address: Address) -> KeyUse:
-        if address not in self._uses and len(self._uses) >= MAX_KEYS:
+        if (use := self._uses.get(address)) is not None:
+            return use
+        if len(self._uses) >= MAX_KEYS:
             uses = sorted(self._uses.copy().items(), key=lambda e: e[1].calls * e[1].seconds)
-            self._uses = dict(uses[MAX_KEYS // 2 :])
+            self._uses = dict(uses[MAX_KEYS // 16 + 1 :])
         return self._uses.setdefault(address, KeyUse())
 
-    def compiled(self, address: Address) -> set[str]:
-        return self._uses.get(address, KeyUse()).compiled
+    def peek(self, address: Address) -> KeyUse:
+        return self._uses.get(address) or KeyUse()
+
+    def has_calls(self, address: Address) -> bool:
+        return address in self._uses and self._uses[address].calls > 0
+
+    def copy_seconds(self, request: Request) -> float:
+        """An estimate, since even one copy of a long list may cost more than the key has earned."""
+        shared = {id(request.inputs[position]) for position in request.spec.read_only}
+        misses = 0.0
+        for each in request.arrays:
+            if isinstance(each, list | tuple | dict):
+                misses += len(each) / ITEMS_PER_MISS * (id(each) not in shared)
+            else:  # a result is about as large as the inputs, and is compared
+                misses += getattr(each, "nbytes", 0) / BYTES_PER_MISS
+        return misses * self.shortest_miss_seconds if misses else 0.0
 
     def close(self, address: Address) -> None:
         """The key has a finished result."""
         if self._uses.pop(address, None) is self._best_waiting:
             self._best_waiting = None
 
-    def should_tune(self, use: KeyUse) -> bool:
+    def is_worth_checking(self, use: KeyUse, check: CheckEstimate) -> bool:
+        if not use.calls:
+            return check.gain >= SURE_GAIN
+        return use.expected_seconds * check.gain > self._check_cost(use, check)
+
+    def should_check(self, use: KeyUse, check: CheckEstimate) -> bool:
+        return self._check_cost(use, check) < self._credit and self.is_worth_checking(use, check)
+
+    def should_tune(self, use: KeyUse, already_spent: float = 0.0) -> bool:
         """Whether the key's calls have earned a tuning, and the credit is there to begin it.
 
         Credit is held back for the waiting key that would save the most for its cost.
         """
         if self._payback(use) <= 1:
             return False
-        best, credit = self._best_waiting, self.credit
+        best, credit = self._best_waiting, self._credit - already_spent
         if best is None or self._payback(best) <= self._payback(use):
             self._best_waiting = use
         else:
@@ -112,7 +167,12 @@ class Account:
         return self._cost(use, (use.runs or self.usual_runs).least)
 
     def _cost(self, use: KeyUse, runs: float) -> float:
-        return runs * use.seconds + use.compile_seconds + FIXED_COST * self.review_seconds
+        own_work = TUNING_COST * self.shortest_miss_seconds + COPIES_PER_TUNING * use.copy_seconds
+        return runs * use.seconds + use.compile_seconds + own_work
+
+    def _check_cost(self, use: KeyUse, check: CheckEstimate) -> float:
+        own_work = CHECK_COST * self.shortest_miss_seconds + COPIES_PER_CHECK * check.copy_seconds
+        return check.runs * use.seconds + own_work
 
     def _payback(self, use: KeyUse) -> float:
         """The expected saving over the cost of tuning; 0 if the key may not be tuned yet."""

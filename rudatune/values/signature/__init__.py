@@ -1,0 +1,1 @@
+"""A call's signature: what can be read of its inputs without touching an array's values."""
