@@ -76,7 +76,8 @@ def _call_for(task: ConvTask) -> _Call:
         allocate=tensors.result_allocator(task),
         is_bare=task.channels_first
         and task.conv_pass == "forward"
-        and not (task.packed or task.residual or task.activation or any(extra)),
+        and not (task.packed or task.residual or task.activation or any(extra))
+        and not _needs_float32(task, is_cpu=True),
         precision=task.dtype == "float32"
         and getattr(sys.modules["torch"].backends.mkldnn, "conv", None),
     )
@@ -129,12 +130,8 @@ def _run(
         like = call.allocate(a, stream) if out is None else out
     if not task.channels_first:
         first, like = a.movedim(-1, 1), None if like is None else like.movedim(-1, 1)
-        if ITEMSIZE[task.dtype] == 2 and (
-            rounds_twice(task) or (a.is_cpu and not onednn_takes(task.dtype))
-        ):
-            first, b, bias, like = (
-                None if each is None else each.float() for each in (first, b, bias, like)
-            )
+    if _needs_float32(task, a.is_cpu):
+        first, b, bias, like = (None if each is None else each.float() for each in (first, b, bias, like))
     result = _convolve(torch, call, task, first, b, bias, like)
     if not task.channels_first:
         result = result.movedim(1, -1)
@@ -143,7 +140,7 @@ def _run(
     if out is not None:
         out.copy_(result)
         return None
-    if task.channels_first and result.stride() == call.strides:
+    if task.channels_first and result.stride() == call.strides and result.dtype == a.dtype:
         return result
     return _laid_out(result, a, call, stream)
 
@@ -169,9 +166,15 @@ def _convolve(torch: Any, call: _Call, task: ConvTask, a: Any, b: Any, bias: Any
     return torch.nn.functional.pad(x_grad, [-end for end in call.extra]) if call.extra else x_grad
 
 
-def rounds_twice(task: Task) -> bool:
-    """Whether a 16-bit product would be rounded again after its residual or activation."""
-    return bool(task.residual) or task.activation == "silu"
+def _needs_float32(task: ConvTask, is_cpu: bool) -> bool:
+    """Whether a 16-bit type would be summed in 16 bits, or rounded again after the product.
+
+    A frozen layer may round again, as the model did.
+    """
+    if ITEMSIZE[task.dtype] > 2:
+        return False
+    rounds_again = bool(task.residual) or task.activation == "silu"
+    return (rounds_again and not task.channels_first) or (is_cpu and not onednn_takes(task.dtype))
 
 
 def finish_in_torch(sums: Any, bias: Any, residual: Any, task: Task) -> None:

@@ -6,6 +6,8 @@ import pickle
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import rudatune
 from rudatune import ops
@@ -16,7 +18,7 @@ from rudatune.ops.matrix_product import matmul_call
 from rudatune.testing import each_candidate
 from tests.answers import EPILOGUES, FEW_EPILOGUES, convolve, finished, problem, random
 from tests.ops.passes import BOUNDS, VIEWS, fenced, options_of
-from tests.ops.test_convolution_candidates import PROBLEMS
+from tests.ops.test_convolution_candidates import PROBLEMS, problems
 
 FORWARD = [
     *("ragged tiles", "stem", "two groups", "pointwise, deep", "winograd, ragged channels"),
@@ -93,6 +95,12 @@ def test_every_convolution_candidate_fuses_on_several_threads(name, monkeypatch)
     monkeypatch.setattr(partition, "WORK_PER_THREAD", 1)
     with rudatune.configure(threads=3):
         assert len(check_conv(PROBLEMS[name], FEW_EPILOGUES)) > 1
+
+
+@settings(max_examples=25)
+@given(problems(), st.sampled_from(EPILOGUES), st.sampled_from([fenced, channels_first]))
+def test_every_convolution_candidate_fuses_on_any_shape(conv, epilogue, view):
+    assert len(check_conv(conv, [epilogue], view=view)) > 1
 
 
 @pytest.mark.parametrize("dtype", ["float64", "float16", "bfloat16"])

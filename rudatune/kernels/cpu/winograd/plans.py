@@ -148,13 +148,15 @@ class _Planner:
         tile_bytes = self.products * (self.depth + COLUMN_BLOCK) * self.itemsize
         max_tiles = TILES_WITH_KEPT_FILTERS if keeps_filters else TILES_PER_FILTER_TRANSFORM
         max_tiles = min(max_tiles, self.thread_bytes // 2 // tile_bytes)
-        max_depth = DEPTH_BLOCK
-        if self.panels and not keeps_filters:  # a transformed block is to stay in the L2 cache
-            row_bytes = self.filter_values * COLUMN_BLOCK * self.itemsize
-            max_depth = min(max(self.host.l2_bytes // 2 // row_bytes, MIN_DEPTH_BLOCK), max_depth)
+        tiles = even_block(max(count for _, count in parts[1]), max_tiles, tile.rows)
+        # Shallow blocks keep the transformed filters in the L2 cache, but pass over the sums more
+        # often. That pays where there are fewer tiles than such a block is deep.
+        row_bytes = self.filter_values * COLUMN_BLOCK * self.itemsize
+        shallow = min(max(self.host.l2_bytes // 2 // row_bytes, MIN_DEPTH_BLOCK), DEPTH_BLOCK)
+        is_shallow = self.panels and not keeps_filters and tiles <= shallow
         blocks = _BlockSizes(
-            tiles=even_block(max(count for _, count in parts[1]), max_tiles, tile.rows),
-            depth=even_block(self.depth, max_depth, UNROLL),
+            tiles=tiles,
+            depth=even_block(self.depth, shallow if is_shallow else DEPTH_BLOCK, UNROLL),
             columns=even_block(self.columns, COLUMN_BLOCK, tile.width),
             keeps_filters=keeps_filters,
         )
