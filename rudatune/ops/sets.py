@@ -72,7 +72,12 @@ def _build(device: Device, operation: Operation, tf32: bool, vendor: bool, threa
     # NumPy's BLAS threads go on spinning after a call, and would slow all of PyTorch's next work.
     is_beside_torch = device.kind == "cpu" and threads > 1
     last_resorts = frozenset(["fallback", "blas"] if is_beside_torch else [])
+    tunables = tunables.with_reset(_reset_nothing)
     return tunables._with(threads=threads or None, last_resorts=last_resorts)
+
+
+def _reset_nothing() -> None:
+    """Tells the tuner that trials are safe to repeat, which spares it a run of the reference."""
 
 
 @functools.cache

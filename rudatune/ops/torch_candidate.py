@@ -131,7 +131,9 @@ def _run(
     if not task.channels_first:
         first, like = a.movedim(-1, 1), None if like is None else like.movedim(-1, 1)
     if _needs_float32(task, a.is_cpu):
-        first, b, bias, like = (None if each is None else each.float() for each in (first, b, bias, like))
+        first, b, bias, like = (
+            None if each is None else each.float() for each in (first, b, bias, like)
+        )
     result = _convolve(torch, call, task, first, b, bias, like)
     if not task.channels_first:
         result = result.movedim(1, -1)

@@ -180,6 +180,20 @@ def test_the_rival_is_pytorchs_own_call_on_the_callers_tensors(monkeypatch):
     assert list(map(id, seen)) == list(map(id, [x, layer.weight, layer.bias, y]))
 
 
+def test_under_the_deterministic_flag_pytorch_answers_unless_a_winner_is_pinned(request):
+    theirs, x = last(nn.Conv2d(16, 16, 3, bias=False)), last(torch.randn(2, 16, 9, 9))
+    ours, before = convert(copy.deepcopy(theirs)), ops.TUNER.stats.tunings
+    request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
+    torch.use_deterministic_algorithms(True)
+    with rudatune.configure(mode="tune"), torch.no_grad():
+        assert torch.equal(ours(x), theirs(x))
+        operands = x.movedim(1, -1), ours.weight.movedim(1, -1)
+        ops.TUNER.pin(*conv_call("forward", *operands), "winograd[tile=4]")
+        pinned = ops.conv_forward(*operands, algorithm="winograd[tile=4]").movedim(-1, 1)
+        assert torch.equal(ours(x), pinned) and not torch.equal(pinned, theirs(x))
+    assert ops.TUNER.stats.tunings == before
+
+
 def test_a_result_stored_for_the_other_format_answers_in_strict():
     theirs, x = nn.Conv3d(4, 4, 2, bias=False), with_channels_last((1, 4, 3, 3, 3), True)
     weights = theirs.weight.detach().movedim(1, -1).contiguous()
