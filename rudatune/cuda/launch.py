@@ -1,8 +1,4 @@
-"""One launch of a kernel under one configuration, as a candidate of a set.
-
-The set's inputs are the kernel's arguments, and then `EXTRAS`: the stream, the count that `forall`
-was given, and a bit for each argument that the caller passed as a host array.
-"""
+"""One launch of a kernel under one configuration, as a candidate of a set."""
 
 from __future__ import annotations
 
@@ -20,6 +16,8 @@ from rudatune.generated_code import compile_function
 
 Function = Callable[..., Any]
 
+# The set's inputs are the kernel's arguments, and then these: the stream, the count that `forall`
+# was given, and a bit for each argument that the caller passed as a host array.
 EXTRAS = ("launch_stream", "launch_tasks", "launch_host_arrays")
 
 # Written out for each configuration, since it runs on every launch.
@@ -50,7 +48,7 @@ def names_taken(fn: object, known: Collection[str], what: str) -> list[str]:
 def launcher(
     variants: Variants, names: Sequence[str], geometry: Any, /, *digested: Any, **config: Any
 ) -> Function:
-    """The `make` of the space. `digested` is here for the source digests and the watch alone."""
+    """The `make` of the space. `digested` is for source digests, and the watch on captures."""
     geometry = geometry | {"block": config.get("block", geometry["block"])}
     sources = {name: f"_rt_axes[{name!r}]" for name in config} | {name: name for name in names}
 
@@ -72,7 +70,8 @@ def launcher(
         "configured": functools.lru_cache(128)(functools.partial(_configured, variants, config)),
         "refuse_if_too_large": functools.partial(_refuse_if_too_large, variants, config),
     }
-    return compile_function(arguments + ", ".join(EXTRAS), body, values)
+    launch = compile_function(f"_rt_watched, {arguments}{', '.join(EXTRAS)}", body, values)
+    return functools.partial(launch, digested)
 
 
 def reference_launch(reference: Function, config: Mapping[str, Any], *inputs: Any) -> None:

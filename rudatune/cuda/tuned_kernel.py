@@ -29,13 +29,23 @@ USUAL_BLOCKS: dict[int, list[Any]] = {  # by the number of axes. The first answe
     2: [(16, 16), (32, 8), (32, 4), (8, 8), (32, 16), (64, 4), (8, 32), (32, 32)],
     3: [(8, 8, 4), (32, 4, 2), (16, 4, 4), (4, 4, 4), (8, 8, 8), (32, 8, 1)],
 }
+_UNSAFE = "%s runs untuned: it takes a pointer, so trials need `read_only` or `reset` to be safe"
 _OWN = slice(-len(EXTRAS))  # the kernel's arguments among the inputs
-_passed_as_they_are: set[type] = set()  # Numba's device arrays and streams, and scalars
+_plain_types: set[type] = set()  # Numba's device arrays and streams, and scalars
 _external_stream = functools.lru_cache(lambda handle: cuda.external_stream(handle))
+
+# `__call__` is written out for each kernel's parameters, since it runs on every launch.
+_CALL = """
+if {0}type(_rt_on := stream or _rt_self._stream) in _rt_plain and (ntasks or _rt_sized):
+    return _rt_self._call({1}_rt_on, ntasks, 0)
+return _rt_self._launch(({1}), stream, ntasks)
+"""
 
 
 class TunedKernel:
     """A kernel with a tuned launch, `tune` and `lookup`. It keeps all else of Numba's."""
+
+    __call__: Function
 
     def __init__(self, kernel: Any, geometry: Any, space: Axes, reference: Any, **options: Any):
         if not (hasattr(kernel, "py_func") and hasattr(kernel, "forall")):
@@ -47,29 +57,27 @@ class TunedKernel:
         self._space = space if isinstance(space, Space) else Space(space)
         self._names = tuple(inspect.signature(kernel.py_func).parameters)
         self._has_extent = geometry["size"] is not None or geometry["grid"] is not None
-        takes_pointers = "*" in str(getattr(kernel, "signatures", ""))
+        if takes_pointers := "*" in str(getattr(kernel, "signatures", "")):
+            options.setdefault("device", "cuda")  # perhaps no argument is an array
         self._is_unsafe = takes_pointers and not (options.get("reset") or options.get("read_only"))
         self._key, self._stream = options.get("key"), None
         for name, adapter in ("inputs", _trial_inputs), ("check", _check):
             options[name] = options.get(name) and functools.partial(adapter, options[name])
         options.update(name=options.get("name") or full_name(self), key=self._key and self._key_of)
-        if takes_pointers:
-            options.setdefault("device", "cuda")  # perhaps no argument is an array
         inputs = ", ".join([*self._names, *EXTRAS])
         first = compile_function(inputs, f"_rt_self._first()({inputs})", {"self": self})
         self._tuned = tuned(first, **options)
         self.tuner = self._tuned.tuner
+        own = [name + "_" * (name in ("stream", "ntasks")) for name in self._names]
+        tests, names = ("".join(map(x.format, own)) for x in ("type({}) in _rt_plain and ", "{}, "))
+        header, body = f"_rt_self, {names}*, stream=None, ntasks=None", _CALL.format(tests, names)
+        call = compile_function(header, body, {"plain": _plain_types, "sized": self._has_extent})
+        self.__class__ = type("TunedKernel", (TunedKernel,), {"__call__": call})
         variables = variables_of(kernel.py_func).items()
         if {name for name, value in variables if value is UNDEFINED} <= {*next(iter(self._space))}:
             self._call  # noqa: B018 - errors come now, unless a device function is defined later
 
-    def __call__(self, *arguments: Any, stream: Any = None, ntasks: int | None = None) -> None:
-        """A tuned launch. `ntasks` is what `forall` would be given."""
-        on = stream or self._stream
-        is_quick = type(on) in _passed_as_they_are and (ntasks or self._has_extent)
-        if is_quick and _passed_as_they_are.issuperset(map(type, arguments)):
-            self._call(*arguments, on, ntasks, 0)
-            return
+    def _launch(self, arguments: tuple[Any, ...], stream: Any, ntasks: int | None) -> None:
         copies_back: list[Function] = []
         self._call(*self._inputs(arguments, stream, ntasks, copies_back))
         for copy_back in copies_back:
@@ -103,11 +111,11 @@ class TunedKernel:
         """A launch on the set's inputs. The first use of this adds the candidates."""
         import_numba_array_support()
         kernel, geometry, space = self.__wrapped__, self._geometry, self._space
-        variables = [item for each in functions_of(kernel) for item in variables_of(each).items()]
+        variables = {name for each in functions_of(kernel) for name in variables_of(each)}
         axes = {*space._axes} or {name for config in space for name in config}
         if clash := axes.intersection(self._names):
             raise ValueError(f"the axis {min(clash)!r} has the name of an argument of the kernel")
-        compiled, known = axes & {*dict(variables), "max_registers"}, [*self._names, *axes, "block"]
+        compiled, known = axes & {*variables, "max_registers"}, [*self._names, *axes, "block"]
         taken = {name for what, fn in geometry.items() for name in names_taken(fn, known, what)}
         if unread := axes - compiled - taken - {"block"}:
             raise ValueError(
@@ -117,8 +125,7 @@ class TunedKernel:
         if "block" not in axes and not callable(blocks := geometry["block"]):
             space = _with_blocks(space, blocks or USUAL_BLOCKS[_axes_read_by(kernel)])
         self._variants, first = Variants(kernel, compiled), next(iter(space))
-        # Trials cannot copy the arrays that a kernel captures, so the tuner has to watch them.
-        digested = kernel, *geometry.values(), *[x for _, x in variables if hasattr(x, "gpu_data")]
+        digested = kernel, *[each for each in geometry.values() if not isinstance(each, list)]
         make = functools.partial(launcher, self._variants, self._names, geometry, *digested)
         self._first = functools.partial(make, **first)
         made = self._tuned.tunables._with(members={}, key_fn=self._key_of, quick_key_fn=None)
@@ -132,13 +139,11 @@ class TunedKernel:
         prepare = self._variants.prepare if compiled else None
         self._tuned._tunables = made.with_space(self.__name__, space, make, prepare=prepare)
         if self._is_unsafe:
-            message = "%s runs untuned: it takes a pointer, whose memory trials cannot copy. %s"
-            log.warning(message, self.__name__, "List it in read_only, or undo writes in reset.")
-        return self._first() if self._is_unsafe or cuda.config.ENABLE_CUDASIM else self._tuned
+            log.warning(_UNSAFE, self.__name__)
+        is_tuned = not (self._is_unsafe or cuda.config.ENABLE_CUDASIM)
+        return self._tuned.__call__ if is_tuned else self._first()
 
     def _inputs(self, given: Any, stream: Any, tasks: Any, copies_back: Any) -> tuple[Any, ...]:
-        if len(given) != len(self._names):
-            raise TypeError(f"{self.__name__} takes {len(self._names)} arguments, not {len(given)}")
         self._call  # noqa: B018 - the candidates must be there
         if not (tasks or self._has_extent):
             raise TypeError("give autotune a `size` or a `grid`, or launch with .forall(n)")
@@ -149,7 +154,7 @@ class TunedKernel:
         if type(stream := stream or self._stream) is not type(self._stream):
             stream = _external_stream(stream_handle(stream))
         arguments = [_on_device(each, stream, copies_back) for each in given]
-        _passed_as_they_are.update(type(x) for x in [*arguments, stream] if _is_plain(x))
+        _plain_types.update(type(x) for x in [*arguments, stream] if _is_plain(x))
         moved = [a is not b and _is_plain(a) for a, b in zip(arguments, given, strict=True)]
         return *arguments, stream, tasks, sum(bit << at for at, bit in enumerate(moved))
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import builtins
 import contextlib
 import dis
 import pickle
@@ -74,8 +73,7 @@ def functions_of(kernel: Any) -> list[Any]:
 
 def variables_of(function: Any) -> dict[str, Any]:
     """The globals and closure variables that it reads."""
-    code, scope = function.__code__, vars(builtins) | function.__globals__
-    codes = [code]
+    codes, scope = [code := function.__code__], function.__builtins__ | function.__globals__
     for each in codes:
         codes += [nested for nested in each.co_consts if hasattr(nested, "co_code")]
     steps = [step for each in codes for step in dis.get_instructions(each)]

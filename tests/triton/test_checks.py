@@ -5,7 +5,7 @@ import pytest
 torch = pytest.importorskip("torch")
 triton = pytest.importorskip("triton")
 
-from triton import Config  # noqa: E402
+from triton import Config, cdiv  # noqa: E402
 
 from rudatune import configure  # noqa: E402
 from rudatune.triton import autotune  # noqa: E402
@@ -59,6 +59,25 @@ def test_a_dropped_remainder_is_wrong_however_little_it_adds_to_the_sum(cli):
     x[128:] = torch.tensor([5.0, -5.0] * 16)
     autotune(BLOCKS, [])(kernels.double)[whole_blocks_of(160)](x, y, 160)
     assert torch.equal(y, 2 * x) and statuses(cli) == ["ok", "wrong"]
+
+
+def test_a_winner_that_drops_a_remainder_is_caught_on_a_later_size(warned):
+    kernel = autotune([Config({"BLOCK": 2}), Config({"BLOCK": 64})], [])(kernels.double)
+    for n, block in (128, 64), (96, 2):
+        x, y = random(n), torch.zeros(n)
+        kernel[whole_blocks_of(n)](x, y, n)
+        assert torch.equal(y, 2 * x) and kernel.best_config.kwargs["BLOCK"] == block
+    assert len(warned()) == 1
+
+
+def test_a_later_check_resets_nothing_of_the_callers_and_accepts_partial_sums(warned):
+    total = autotune(BLOCKS, [], reset_to_zero=["out"])(kernels.total)
+    partial, out, parts = autotune(BLOCKS, [])(kernels.partial_sums), torch.ones(1), torch.ones(8)
+    for n in 256, 200, 131, 131:
+        total[along(n)](x := torch.arange(float(n)), out, n)
+        partial[along(n)](x, parts, n)
+        assert parts[: cdiv(n, partial.best_config.kwargs["BLOCK"])].sum() == x.sum()
+    assert (out.item(), warned()) == (sum(n * (n - 1) / 2 for n in (256, 200, 131, 131)), [])
 
 
 @pytest.mark.parametrize(

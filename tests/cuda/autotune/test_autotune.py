@@ -83,6 +83,29 @@ def test_a_grid_that_drops_a_remainder_is_wrong(warned):
     assert (times_added(x, y), len(warned())) == (1, 1)
 
 
+def test_a_winner_that_drops_a_remainder_is_caught_on_a_later_size(emulated, warned):
+    saxpy = saxpy_with(block=[1, 128], size=None, grid=lambda y, block: y.size // block)
+    for size, winner in (256, "block=128"), (200, "block=1"), (131, "block=1"):
+        a, x, y = operands(size)
+        saxpy(a, x, y)
+        assert (times_added(x, y), saxpy.lookup(a, x, y).winner) == (1, f"saxpy[{winner}]")
+    assert (saxpy.tuner.stats.tunings, len(warned())) == (1, 1)
+
+
+def test_a_kernel_that_writes_an_array_which_it_captures_runs_once(warned):
+    count = cuda.to_device(np.zeros(1))
+
+    @autotune(block=[32, 64], size=1)
+    @cuda.jit
+    def note(x):
+        if cuda.grid(1) == 0:
+            count[0] += x[0]
+
+    for _ in range(2):
+        note(np.ones(2))
+    assert count.copy_to_host()[0] == 2
+
+
 def test_an_axis_may_be_read_by_the_launch_and_the_kernel_or_be_a_compilers_option():
     @autotune(
         block=64,
@@ -254,7 +277,7 @@ def test_a_mistake_in_a_launch_is_named():
         autotune(kernels.saxpy.py_func)
     with pytest.raises(TypeError, match=r"a `size` or a `grid`, or launch with \.forall"):
         autotune(kernels.saxpy)(*operands())
-    with pytest.raises(TypeError, match="saxpy takes 3 arguments, not 2"):
+    with pytest.raises(TypeError, match="missing 1 required positional argument: 'y'"):
         saxpy_with()(*operands()[1:])
 
 
