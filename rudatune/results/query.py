@@ -16,6 +16,7 @@ from rudatune.store.export import by_address, read_export
 from rudatune.store.protocol import Store, Unread
 from rudatune.store.record import Address, Record
 from rudatune.store.redis_store import RedisStore
+from rudatune.values.signature.description import filled_in
 
 ID_LENGTH = 8
 _SHORTEST_ID = 4
@@ -112,6 +113,29 @@ def search(records: list[Record], word: str) -> list[Record]:
         or [record for record, text in texts if word.lower() in text.lower()]
         or by_id
     )
+
+
+def decisions_in(records: list[Record]) -> list[Record]:
+    """Not the records that only say what a guess or a shipped winner has passed on."""
+    return [record for record in records if record.ranking or record.trials]
+
+
+def passes_of(record: Record, most: int = 12) -> list[str]:
+    """For people: the kinds of call on which the winner has agreed with the reference."""
+    lines = []
+    for group in record.passed.get(record.winner or "", ()):
+        rows = [
+            [("any" if step else value) for value, step in zip(row, group.steps, strict=False)]
+            for row in group.rows
+        ]
+        note = ", with a constant array" * bool(group.constant)
+        note += "; its result is copied" * bool(group.copy_orders)
+        lines += [filled_in(group.template, row) + note for row in rows]
+    lines = list(dict.fromkeys(lines))
+    if not lines:
+        is_reference = record.winner == record.reference
+        return ["nothing needed: it is the reference" if is_reference else "no real call yet"]
+    return lines[:most] + [f"and {len(lines) - most} more"] * (len(lines) > most)
 
 
 def differences(old: Iterable[Record], new: Iterable[Record]) -> tuple[dict[Address, Change], int]:

@@ -52,7 +52,7 @@ class Request:
     @functools.cached_property
     def signature(self) -> Signature:
         """Read it before anything runs on the inputs."""
-        return Signature(self._atoms_and_arrays[0])
+        return Signature(self._atoms_and_arrays[0], len(self.sources.captured))
 
     @property
     def arrays(self) -> list[Any]:

@@ -15,6 +15,7 @@ from pathlib import Path
 from rudatune.atomic_file import despite_readers, make_folder, write_atomically
 from rudatune.interrupts import ignoring_file_errors, is_an_alarm
 from rudatune.log import WarnOnce
+from rudatune.store.failure_index import FailureIndex
 from rudatune.store.file_lease import FileLease, sweep
 from rudatune.store.key_index import KeyIndex, short_digest
 from rudatune.store.protocol import Lease, Scope, Unread
@@ -56,6 +57,10 @@ class FileStore:
         path = self.path_of(record.address)
         if _has_later_format(path):
             return False
+        failures, is_first = (
+            self._failures(record.address.tuner),
+            not os.access(path.parents[1], os.F_OK),
+        )
         try:
             make_folder(path.parent, self.folder)
             write_atomically(path, dumps(record))
@@ -69,6 +74,9 @@ class FileStore:
             )
             return False
         self._index(record.address.tuner).add(record.address)
+        failures.add(record)
+        if is_first:
+            failures.mark_complete()
         return True
 
     def remove(self, address: Address) -> None:
@@ -115,6 +123,19 @@ class FileStore:
                     if key in (None, record.address.key):
                         yield record
 
+    def failures(self, tuner: str) -> Iterator[Record]:
+        index, folder = self._failures(tuner), self.folder / "decisions" / _safe_name(tuner)
+        if (digests := index.digests()) is not None:
+            paths = (folder / digest[:2] / f"{digest}.json" for digest in digests)
+            yield from filter(None, (self._load(path, []) for path in paths))
+            return
+        unread: list[Unread] = []
+        for record in self.records(tuner, None, unread):
+            index.add(record)
+            yield record
+        if os.access(folder, os.F_OK) and all(each.digest for each in unread):
+            index.mark_complete()
+
     def key_lease(self, address: Address) -> Lease:
         return FileLease(self._locks() / f"{address.digest}.lock", transient=True)
 
@@ -136,6 +157,9 @@ class FileStore:
 
     def _index(self, tuner: str) -> KeyIndex:
         return KeyIndex(self.folder / "keys" / _safe_name(tuner))
+
+    def _failures(self, tuner: str) -> FailureIndex:
+        return FailureIndex(self.folder / "failures" / _safe_name(tuner))
 
     def _list(self, folder: Path, unread: list[Unread]) -> list[Path]:
         try:

@@ -54,6 +54,9 @@ class MemoryStore:
             if tuner in (None, address.tuner) and key in (None, address.key):
                 yield record
 
+    def failures(self, tuner: str) -> Iterator[Record]:
+        return (record for record in self.records(tuner) if record.broken_names)
+
     def key_lease(self, address: Address) -> Lease:
         return FreeLease()
 

@@ -71,6 +71,9 @@ class Store(Protocol):
         What cannot be read is appended to `unread`.
         """
 
+    def failures(self, tuner: str) -> Iterator[Record]:
+        """Enough of a tuner's records to show each candidate that was wrong or failed in any."""
+
     def key_lease(self, address: Address) -> Lease:
         """The lock to tune one key."""
 

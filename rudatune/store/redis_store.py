@@ -102,6 +102,9 @@ class RedisStore:
             if (name := _decision_name(copy.address)) not in answered:
                 yield from self._newer_record(copy.address, cleared.get(name))
 
+    def failures(self, tuner: str) -> Iterator[Record]:
+        return self.records(tuner)
+
     def key_lease(self, address: Address) -> Lease:
         return RedisLease(self.server, _lease_name(address), self._files.key_lease(address))
 

@@ -17,7 +17,7 @@ from rudatune.locking.tuning_lock import STALL_SECONDS
 from rudatune.log import WarnOnce
 from rudatune.results.cache import Result as Result
 from rudatune.results.lookup import Freshness, Lookup, Results
-from rudatune.results.prediction.predictor import Predictors
+from rudatune.results.prediction.predictor import RECORDS_PER_READ, Predictors
 from rudatune.results.request import Request
 from rudatune.tuner.hit.answer import Answer, CallTiming
 from rudatune.tuner.key_watch import KeyWatch
@@ -191,7 +191,7 @@ class Strict(_WithoutTrials):
     def refuse(self, request: Request, choice: Choice) -> None:
         if not (isinstance(choice, Guess) and choice.is_to_be_tuned):
             return
-        predictor, hint = self._predictors.get(request), ""
+        predictor, hint = self._predictors.get(request, limit=RECORDS_PER_READ), ""
         if place := predictor.elsewhere(request):
             hint = f"The same key is tuned {place}. "
         elif forecast := predictor.forecast(request):

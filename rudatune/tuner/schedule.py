@@ -80,6 +80,7 @@ class KeySchedule:
     scanning: Retries = attrs.field(factory=lambda: Retries(32))  # a GPU's constant arrays
     checks: int = 0  # of new signatures
     check_seconds: float = 0.0  # of the latest
+    race_pause: float = 0.0  # from the winner's own race, until the next second race may begin
     raced: set[str] = attrs.field(factory=set)  # the rivals of the second race that is under way
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 
 import attrs
 
@@ -20,6 +21,7 @@ from rudatune.tuning.timing.duel import ROUNDS
 
 CLOSE_ENOUGH = 10.0  # a rival's time over the winner's, which a bad moment could explain
 WELL_APART_SECONDS = 10.0  # or in another process
+PAUSE_GROWTH = 4
 
 
 def is_unsettled(request: Request, result: Result) -> bool:
@@ -56,7 +58,7 @@ def look_again(
         record = cache.amend(request, functools.partial(_after, request, outcome, is_apart))
         if record.winner != before:
             log.info("raced %s again: %s replaces %s", str(request), record.winner, before)
-            result.raced_at = now
+            result.raced_at, schedule.race_pause = now, 0.0
         return record
 
     return lock.releasing_after(race)
@@ -84,9 +86,10 @@ def _costs(
     record, spec = result.record, request.spec
     seconds = {t.name: t.seconds for t in record.trials if t.seconds is not None}
     rivals, winner = _rivals(request, record), spec.find(result.winner_in(request) or "")
-    if schedule.raced.issuperset(rivals):
-        schedule.raced.clear()
-    if winner is None:
+    age = math.inf if result.raced_at is None else request.device._backend.now() - result.raced_at
+    if schedule.raced.issuperset(rivals):  # and it came too soon to settle anything
+        schedule.raced, schedule.race_pause = set(), min(PAUSE_GROWTH * age, WELL_APART_SECONDS)
+    if winner is None or age < schedule.race_pause:
         return {}
     # A disturbed race goes first, so it needs no credit in reserve for the rounds of a long duel.
     reserve = 0.0 if record.disturbed else 2 * ROUNDS * seconds[winner.name]

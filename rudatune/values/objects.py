@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import copyreg
 import functools
 import logging
 import struct
 import sys
 import threading
 from collections.abc import Callable
+from pathlib import PurePath
 from types import BuiltinFunctionType, ModuleType
 from typing import Any
 
@@ -38,13 +40,13 @@ def is_ours(cls: type) -> bool:
 
 @_by_class
 def holds_no_result(cls: type) -> bool:
-    """Whether it is a logger, a lock, a pool, a stream, a device or a compiled function."""
+    """Whether it is a logger, a lock, a pool, a stream, a device, a path or a compiled function."""
     if hasattr(cls, "__cuda_stream__") or is_ours(cls):
         return True
     if issubclass(cls, threading.local):
         return False
     if issubclass(
-        cls, Device | logging.Logger | logging.LoggerAdapter | struct.Struct | ModuleType
+        cls, Device | logging.Logger | logging.LoggerAdapter | struct.Struct | PurePath | ModuleType
     ):
         return True
     if (torch := sys.modules.get("torch")) is not None and any(
@@ -83,7 +85,8 @@ def has_hidden_state(cls: type) -> bool:
 def pickled_parts(value: Any) -> Parts | None:
     """What `pickle` would save of it. `None` if pickling cannot see its state."""
     try:
-        reduced = value.__reduce_ex__(4)
+        reduce = copyreg.dispatch_table.get(type(value))
+        reduced: Any = reduce(value) if reduce else value.__reduce_ex__(4)
     except Exception:
         return None
     if isinstance(reduced, str):  # a global, such as a ufunc

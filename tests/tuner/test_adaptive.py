@@ -218,9 +218,12 @@ def test_refusals_pass_on_and_end_in_the_usual_error():
         lab.execute(refusing, 8)
 
 
-def test_a_large_store_is_read_over_several_calls_and_nothing_is_predicted_meanwhile(monkeypatch):
+def test_a_large_store_is_read_over_several_calls_and_nothing_is_predicted_meanwhile(
+    monkeypatch, cache_dir
+):
     monkeypatch.setattr(mode, "RECORDS_PER_READ", 4)
     author, lab = SizedLab(), SizedLab(mode="adaptive", verify=False)
     author.tune_all(author.crossing())
+    (cache_dir / "failures").rename(cache_dir / "other")  # as release 0.1 left it
     tunables = lab.crossing()
     assert [lab.runs(tunables, 5000)[0] for _ in range(3)] == ["reference", "reference", "large"]

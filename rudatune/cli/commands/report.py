@@ -18,6 +18,7 @@ from pathlib import Path
 from rudatune.cli import options
 from rudatune.cli.report.page import page
 from rudatune.cli.terminal import counted, say
+from rudatune.results.query import decisions_in
 from rudatune.store.output_file import write_output
 
 DEFAULT_PATH = "rudatune-report.html"
@@ -47,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
     outputs = [path for path in [*args.paths, args.output] if path and path not in files]
     if len(outputs) > 1:
         raise ValueError(f"the report is one page, but {' and '.join(outputs)} are named")
-    records = options.records_of(args, files)
+    records = decisions_in(options.records_of(args, files))
     if (path := outputs[0] if outputs else DEFAULT_PATH) == "-":
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(encoding="utf-8")  # as the page declares

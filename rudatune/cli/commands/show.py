@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     files = [word for word in args.words if word.lower().endswith(".json") or isfile(word)]  # noqa: PTH113
     words = [word for word in args.words if word not in files]
-    records = options.records_of(args, files)
+    records = query.decisions_in(options.records_of(args, files))
     for word in words:
         records = query.search(records, word)
     if not records and (words or options.filter_of(args) != query.Filter()):
@@ -84,6 +84,9 @@ def _explain(record: Record) -> None:
     say(f"winner:    {record.winner or 'none'}{f' ({state})' if state else ''}")
     say(f"reference: {record.reference or 'none'}")
     say(f"toolchain: {record.toolchain or 'none'}")
+    if record.winner is not None:
+        for number, line in enumerate(query.passes_of(record)):
+            say(f"{'' if number else 'passed on:':11}{line}")
     say()
     if record.trials:
         rows = explain(record.winner, record.trials)

@@ -11,7 +11,15 @@ from rudatune.cli.report.markup import Content, Markup, tag
 from rudatune.cli.terminal import counted
 from rudatune.decision import explain, format_seconds
 from rudatune.results.prediction.accuracy import accuracy_of
-from rudatune.results.query import by_group, gain_of, id_of, seconds_of, state_of, title_of
+from rudatune.results.query import (
+    by_group,
+    gain_of,
+    id_of,
+    passes_of,
+    seconds_of,
+    state_of,
+    title_of,
+)
 from rudatune.results.standings import Standing, standings
 from rudatune.store.record import Address, Record
 
@@ -154,6 +162,7 @@ def _trials(record: Record, label: str, colours: Colours) -> Markup:
         "div",
         tag("p", f"{id_of(record.address)}: {record.key_text}", class_="faint"),
         _table(["candidate", "speed", ">time", "why"], rows),
+        tag("p", f"The winner has passed on: {'; '.join(passes_of(record))}.", class_="faint"),
         class_="trials",
         id=f"d{record.address.digest}",
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -13,7 +14,11 @@ from rudatune.results.request import Request
 from rudatune.store.record import LONG_COMPILE_SECONDS, Record
 from rudatune.tunable import AnyTunable
 
-RECORDS_PER_READ = 2000  # for a caller that must not stall; a few tenths of a second
+RECORDS_PER_READ = 1000  # a few tenths of a second
+LATER_RECORDS_PER_READ = 32
+ENOUGH_KEYS = 256  # of one set, in a sample of a large store
+
+Records = Iterator[tuple[Record, bool]]  # each, and whether it is shipped
 
 _lock = threading.RLock()
 
@@ -21,12 +26,15 @@ _lock = threading.RLock()
 class Predictor:
     """What one set's records on one hardware say about its other keys.
 
-    The store is read once. After that it learns only of the records that this process writes or
-    looks up. A trial of a candidate that has been edited since counts for nothing.
+    It reads the records that ban a candidate, and then a sample of the others, whose order in the
+    store is that of their digests. After that it learns only of the records that this process
+    writes or looks up. A trial of a candidate that has been edited since counts for nothing.
     """
 
-    def __init__(self, unread: Iterator[tuple[Record, bool]], latest: dict[str, float]) -> None:
-        self._unread: Iterator[tuple[Record, bool]] | None = unread  # each, and if it is shipped
+    def __init__(self, needed: Records, sample: Records, latest: dict[str, float]) -> None:
+        self._unread: Records | None = needed
+        self._sample: Records | None = sample
+        self._is_ready = False
         self._reader = os.getpid()
         self._model = Model()
         self._digests: dict[str, str | None] = {}  # of today's candidates; `None` if it is absent
@@ -47,13 +55,13 @@ class Predictor:
 
     @property
     def is_ready(self) -> bool:
-        """Whether every record has been read. Until then, one may yet ban a candidate."""
-        return self._unread is None
+        """Whether it has read all the records that may ban a candidate, and a first sample."""
+        return self._is_ready
 
     @property
     def was_interrupted(self) -> bool:
         """Whether a fork came in the middle of reading, which this process cannot finish."""
-        return self._unread is not None and self._reader != os.getpid()
+        return self._sample is not None and self._reader != os.getpid()
 
     def note(self, record: Record) -> bool:
         """Returns whether the record says anything new. The next `read` then takes it in."""
@@ -64,19 +72,35 @@ class Predictor:
         self.bans += bool(record.broken_names)
         return True
 
-    def read(self, request: Request, limit: int | None) -> None:
-        """Read up to `limit` more of the store's records, and after those the new ones."""
+    def read(self, request: Request, limit: int | None) -> bool:
+        """Read up to `limit` more of the store's records, and after those the new ones.
+
+        Returns whether the store has added to what earlier predictions rested on.
+        """
         with _lock:
-            if self._unread is not None:
-                count = 0
-                for record, is_shipped in itertools.islice(self._unread, limit):
-                    self._learn(request, record, is_shipped=is_shipped)
-                    count += 1
-                if count == limit:
-                    return
-                self._unread, self.changes = None, self.changes + 1
-            while self._new:
+            known = len(self._verdicts) if self._is_ready else math.inf
+            if self._unread is not None and self._read_from(request, self._unread, limit):
+                self._unread = None
+            if self._unread is None and self._sample is not None and limit != 0:
+                count = LATER_RECORDS_PER_READ if self._is_ready else RECORDS_PER_READ
+                if (
+                    self._read_from(request, self._sample, count)
+                    or len(self._verdicts) >= ENOUGH_KEYS
+                ):
+                    self._sample = None
+                self._is_ready, self.changes = True, self.changes + (len(self._verdicts) != known)
+            has_news = len(self._verdicts) > known
+            while self._is_ready and self._new:
                 self._learn(request, self._new.pop(0), is_shipped=False)
+            return has_news
+
+    def _read_from(self, request: Request, records: Records, limit: int | None) -> bool:
+        """Returns whether they have come to an end."""
+        count = 0
+        for record, is_shipped in itertools.islice(records, limit):
+            self._learn(request, record, is_shipped=is_shipped)
+            count += 1
+        return count != limit
 
     def _learn(self, request: Request, record: Record, *, is_shipped: bool) -> None:
         address, own = record.address, request.address
@@ -170,9 +194,10 @@ class Predictors:
         variant = request.sources.digest, request.settings.shipped
         predictor = variants.get(variant)
         if predictor is None or predictor.was_interrupted:
-            predictor = Predictor(self._records(request), self._compiles_of(request))
+            predictor = Predictor(*self._records(request), self._compiles_of(request))
             variants[variant] = predictor
-        predictor.read(request, limit)
+        if predictor.read(request, limit):
+            self._on_news()
         return predictor
 
     def note_compiles(self, request: Request, seconds: Mapping[str, float]) -> None:
@@ -195,12 +220,13 @@ class Predictors:
         address = request.address
         return self._results.cache(request.settings), address.set_name, address.hardware
 
-    def _records(self, request: Request) -> Iterator[tuple[Record, bool]]:
+    def _records(self, request: Request) -> tuple[Records, Records]:
         """The shipped ones first, so that a stored one for the same key replaces it."""
-        address, settings = request.address, request.settings
-        shipped = self._results.shipped(settings).of_tuner(request)
-        stored = self._results.cache(settings).records(address.tuner, None)
-        return itertools.chain(shipped, zip(stored, itertools.repeat(False), strict=False))
+        tuner, cache = request.address.tuner, self._results.cache(request.settings)
+        shipped = self._results.shipped(request.settings).of_tuner(request)
+        failures = ((each.with_hashed_strings(), False) for each in cache.store.failures(tuner))
+        sample = ((each, False) for each in cache.records(tuner, None))
+        return itertools.chain(shipped, failures), sample
 
 
 def _forget_after_fork() -> None:

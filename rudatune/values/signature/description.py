@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import re
 import zlib
 from collections.abc import Sequence
 from typing import Any
@@ -19,7 +20,8 @@ class Signature:
     Sizes are kept as they are. A scalar is the caller's data, so only a digest of it is kept.
     """
 
-    def __init__(self, atoms: Atoms) -> None:
+    def __init__(self, atoms: Atoms, captured: int) -> None:
+        """The last `captured` values are numbers that the reference captures."""
         self.atoms = atoms
         self.values: list[int] = []
         self.scalar_places: dict[int, int] = {}  # by its place in `values`, that in `atoms`
@@ -31,6 +33,8 @@ class Signature:
             is_array = role in _WIDTHS
             words.append(self._array(cls, *own) if is_array else self._other(cls, role, at + 1))
             at += 1 + width
+        if captured:
+            words[-captured:] = [f"captured {word}" for word in words[-captured:]]
         overlaps, torch_state = atoms[-2:]
         words += [f"array {a} {_OVERLAPS[sign]} array {b}" for a, b, sign in overlaps]
         if torch_state:
@@ -90,12 +94,12 @@ class Signature:
 
 
 def filled_in(template: str, values: Sequence[object]) -> str:
-    """For people: each size stands in its place, and digests are left out."""
+    """For people: each size stands in its place, and digests and captures are left out."""
     remaining, text = iter(values), ""
     for character in template:
         value = next(remaining, "") if character in "#?" else character
         text = text.rstrip() if character == "?" else text + str(value)
-    return text or "no inputs"
+    return re.sub(r"(^|, )captured \w+", "", text) or "no inputs"
 
 
 def _digest(atom: Any) -> int:
