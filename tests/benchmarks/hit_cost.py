@@ -26,6 +26,7 @@ STATEMENTS = {
     "direct": "kernel(a, b, c, m, n, k)",
     "Triton": "triton.run(x, y, z, m, n, k)",
     "execute": "tuner.execute(device, tunables, (a, b, c, m, n, k))",
+    "execute, verify=False": "trusting.execute(device, tunables, (a, b, c, m, n, k))",
     "tuned, tuple key": "with_key(a, b, c, m, n, k)",
     "tuned, default key": "with_default_key(a, b, c, m, n, k)",
 }
@@ -43,6 +44,12 @@ def kernel(a, b, c, m, n, k, block=0, num_warps=0, num_ctas=0, num_stages=0):
 
 def plain(a, b, c, m, n, k):
     pass
+
+
+def reference(a, b, c, m, n, k):
+    """Slower, but a close rival: so each call reads its signature, and counts to the next race."""
+    for _ in range(60):
+        pass
 
 
 def key(a, b, c, m, n, k):
@@ -66,27 +73,31 @@ def triton_autotuner():
 
 
 def decorated(**options):
-    function = tuned(plain, store="memory", **options)
-    function.candidate(plain, name="other")
+    function = tuned(reference, store="memory", **options)
+    function.candidate(plain)
     return function
 
 
 def warm_timers():
     names = {
-        **{name: np.ones((300, 400), np.float32) for name in "abc"},
+        **{name: np.random.default_rng(0).random((300, 400), np.float32) for name in "abc"},
         **{name: Tensor() for name in "xyz"},
         **{"m": 1000, "n": 2000, "k": 3000},
         "kernel": plain,
         "triton": triton_autotuner(),
         "tuner": LocalTuner("hit", store="memory"),
+        "trusting": LocalTuner("hit", store="memory", verify=False),
         "device": get_device("cpu"),
-        "tunables": TunableSet(key).with_(Tunable("a", plain)).with_(Tunable("b", plain)),
+        "tunables": TunableSet(key).with_(Tunable("a", reference)).with_(Tunable("b", plain)),
         "with_key": decorated(key=key),
         "with_default_key": decorated(),
     }
     timers = {label: timeit.Timer(text, globals=names) for label, text in STATEMENTS.items()}
     for timer in timers.values():
         timer.timeit(100)
+    inputs = tuple(names[name] for name in "abcmnk")
+    assert names["tuner"].lookup("cpu", names["tunables"], inputs).winner == "b"
+    assert names["with_default_key"].lookup(*inputs).winner == "plain"
     return timers
 
 
@@ -130,7 +141,7 @@ def main():
     direct = costs.pop("direct")
     for label, cost in costs.items():
         share = (cost - direct) / (costs["Triton"] - direct)
-        print(f"{label:20} adds {cost - direct:6.0f} {unit}: {share:.3f}")
+        print(f"{label:22} adds {cost - direct:6.0f} {unit}: {share:.3f}")
     return None
 
 

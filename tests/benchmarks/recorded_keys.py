@@ -50,10 +50,13 @@ class Replay:
 
     def __init__(self, recorded, **settings):
         self.recorded, self.device = recorded, FakeDevice()
+        self.device.slowdowns = [1] * len(recorded.names)
         self.tuner = LocalTuner("replay", store="memory", **settings)
-        self.tunables = TunableSet(recorded.keys.__getitem__)
+        self.tunables = TunableSet(recorded.keys.__getitem__).with_reset(list)  # nothing to watch
         for column, name in enumerate(recorded.names):
-            run = functools.partial(_spend, self.device, recorded.seconds[:, column].tolist())
+            run = functools.partial(
+                _spend, self.device, column, recorded.seconds[:, column].tolist()
+            )
             self.tunables = self.tunables.with_(Tunable(name, run))
 
     def call(self, row):
@@ -66,10 +69,10 @@ class Replay:
         return self.tuner.tune(self.device, self.tunables, (int(row),))
 
 
-def _spend(device, seconds, row):
+def _spend(device, column, seconds, row):
     if seconds[row] != seconds[row]:
         raise Unsupported("it has no recorded time")
-    device.spend(seconds[row])
+    device.spend(seconds[row] * device.slowdowns[column])
 
 
 def geometric_mean(values, axis=None):

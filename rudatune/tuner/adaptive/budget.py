@@ -92,6 +92,7 @@ class TuningBudget:
 
     def __init__(self) -> None:
         self._credit = 0.0
+        self._overdraft = 0.0  # of the latest tuning
         self.shortest_miss_seconds, self.latest_review_seconds = math.inf, 0.0
         self.usual_runs = Runs(8, 8)  # so that keys are not planned for long before they can pay
         self.have_raised: set[tuple[str, str]] = set()  # by set and candidate
@@ -107,7 +108,10 @@ class TuningBudget:
 
     def pay_for_a_miss(self, seconds: float, *, is_new: bool) -> None:
         """A stream of new keys must not build up a debt that keeps the others from being tuned."""
+        had_credit = self._credit > 0
         self.add(-min(seconds, max(self._credit, 0)) if is_new else -seconds)
+        if had_credit or self._credit >= 0:
+            self._overdraft = max(-self._credit, 0)
         self.shortest_miss_seconds = min(self.shortest_miss_seconds, seconds)
         self.latest_review_seconds = min(seconds, CHECK_COST * self.shortest_miss_seconds)
 
@@ -147,7 +151,12 @@ class TuningBudget:
         return use.expected_seconds * check.gain > self._check_cost(use, check)
 
     def should_check(self, use: KeyUse, check: CheckEstimate) -> bool:
-        return self._check_cost(use, check) < self._credit and self.is_worth_checking(use, check)
+        """Like a tuning it may overdraw by one run. It is paid before such an overdraft is."""
+        cost = self._check_cost(use, check)
+        is_paid = (
+            cost - check.runs * use.seconds < self._credit or cost < self._credit + self._overdraft
+        )
+        return is_paid and self.is_worth_checking(use, check)
 
     def should_tune(self, use: KeyUse, already_spent: float = 0.0) -> bool:
         """Whether the key's calls have earned a tuning, and the credit is there to begin it.
