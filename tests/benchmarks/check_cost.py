@@ -128,8 +128,8 @@ def program():
             with mock.patch("rudatune.tuner.schedule.FIRST_GAP", CALLS * 2):  # so, no sampling
                 repeated = run_program(shapes, folder)[1]
         print(
-            f"{count:5} shapes: of {total:.2f} s, {len(checks)} checks take {sum(checks) / total:.1%}, "
-            f"second races {sum(races) / total:.1%}, and {len(tunings)} tunings "
+            f"{count:5} shapes: of {total:.2f} s, {len(checks)} checks take "
+            f"{sum(checks) / total:.1%}, second races {sum(races) / total:.1%}, and {len(tunings)} tunings "
             f"{sum(tunings) / total:.1%}; a second program checks {len(repeated)} first calls"
         )
 
@@ -164,9 +164,7 @@ def sampling():
                 if is_dirty and result == result:
                     break
             counts.append(count)
-        print(
-            f"after {before:,} clean calls, with NaN in {share:.0%}: found in {sorted(counts)} calls"
-        )
+        print(f"after {before:,} clean calls, NaN in {share:.0%}: found in {sorted(counts)} calls")
 
 
 def main():

@@ -159,8 +159,8 @@ def main():
         if found["ok"] < count:
             print(f"{name}, {dtype}: {dict(found)}", flush=True)
     print(
-        f"{len(NUMPY) + len(TORCH)} pairs, {total.total():,} checks: {total['wrong']} called wrong, "
-        f"{total['unsupported']} too close to call, {total['failed']} failed"
+        f"{len(NUMPY) + len(TORCH)} pairs, {total.total():,} checks: "
+        f"{total['wrong']} called wrong, {total['unsupported']} too close to call, {total['failed']} failed"
     )
 
 

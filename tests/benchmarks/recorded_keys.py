@@ -52,11 +52,10 @@ class Replay:
         self.recorded, self.device = recorded, FakeDevice()
         self.device.slowdowns = [1] * len(recorded.names)
         self.tuner = LocalTuner("replay", store="memory", **settings)
-        self.tunables = TunableSet(recorded.keys.__getitem__).with_reset(list)  # nothing to watch
+        self.tunables = TunableSet(recorded.keys.__getitem__)
         for column, name in enumerate(recorded.names):
-            run = functools.partial(
-                _spend, self.device, column, recorded.seconds[:, column].tolist()
-            )
+            seconds = tuple(recorded.seconds[:, column].tolist())  # a list would be watched
+            run = functools.partial(_spend, self.device, column, seconds)
             self.tunables = self.tunables.with_(Tunable(name, run))
 
     def call(self, row):

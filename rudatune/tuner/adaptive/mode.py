@@ -154,7 +154,13 @@ class Adaptive(Mode):
             if unit and answer.waiting[0] in times
             else 1 - PRIOR_GAIN
         )
-        references = 0 if answering == reference else times.get(reference, 0) / unit if unit else 1
+        references = (
+            0
+            if answering == reference and request.spec.reset is None
+            else times.get(reference, 0) / unit
+            if unit
+            else 1
+        )
         return CheckEstimate(1 - own, own + references, self.budget.copy_seconds(request))
 
     def _gain(self, request: Request, choice: Choice, name: str) -> float:

@@ -193,7 +193,7 @@ def test_a_call_that_keeps_changing_something_gets_one_warning_with_the_remedies
     effect, tmp_path, warned
 ):
     (make, change, _), lab = EFFECTS[effect], Lab()
-    function, value = lambda value: [change(value, 1)] and None, make(tmp_path / "log")
+    function, value = lambda value: len([change(value, 1)]), make(tmp_path / "log")
     tunables = lab.set_of(a=(2, function), b=(1, function))
     assert {name for _ in range(200) for name in lab.runs(tunables, value)} == {"a"}
     (warning,) = warned()
