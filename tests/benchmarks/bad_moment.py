@@ -25,7 +25,7 @@ def child(seconds, is_measured):
     import rudatune.torch
     from tests.benchmarks.whole_models import prepared, seconds_of
 
-    eager, images = prepared("mobilenet", 1, 0)
+    eager, images = prepared("mobilenet_v2", 1, 0)
     ours = rudatune.torch.convert(copy.deepcopy(eager.eval()))
     with torch.inference_mode():
         ours(images)

@@ -37,9 +37,10 @@ def main():
         slowed = [replay_key(recorded, row, random.permutation(count) < count / 2) for row in rows]
         quiet = np.array([replay_key(recorded, row, np.zeros(count, bool))[2] for row in rows])
         first, last, _ = geometric_mean(slowed, axis=0)
+        worst = max(each[1] for each in slowed)
         print(
             f"{recorded.name}: the winners are {first - 1:.1%} behind the best, and after "
-            f"{CALLS:,} calls {last - 1:.1%} (the worst key {max(each[1] for each in slowed) - 1:.1%}); "
+            f"{CALLS:,} calls {last - 1:.1%} (the worst key {worst - 1:.1%}); "
             f"undisturbed, the calls cost {quiet.mean() - 1:.1%} more than the winners alone "
             f"(at most {quiet.max() - 1:.1%})",
             flush=True,

@@ -129,8 +129,9 @@ def program():
                 repeated = run_program(shapes, folder)[1]
         print(
             f"{count:5} shapes: of {total:.2f} s, {len(checks)} checks take "
-            f"{sum(checks) / total:.1%}, second races {sum(races) / total:.1%}, and {len(tunings)} tunings "
-            f"{sum(tunings) / total:.1%}; a second program checks {len(repeated)} first calls"
+            f"{sum(checks) / total:.1%}, second races {sum(races) / total:.1%}, "
+            f"and {len(tunings)} tunings {sum(tunings) / total:.1%}; "
+            f"a second program checks {len(repeated)} first calls"
         )
 
 

@@ -160,7 +160,8 @@ def main():
             print(f"{name}, {dtype}: {dict(found)}", flush=True)
     print(
         f"{len(NUMPY) + len(TORCH)} pairs, {total.total():,} checks: "
-        f"{total['wrong']} called wrong, {total['unsupported']} too close to call, {total['failed']} failed"
+        f"{total['wrong']} called wrong, {total['unsupported']} too close to call, "
+        f"{total['failed']} failed"
     )
 
 
