@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rudatune.devices.arrays import adapter_for
+from rudatune.devices.arrays.adapter import ArrayForm
 from rudatune.values.floats import decode
 from rudatune.values.spans import host_values, reach, span_of
 
@@ -80,17 +81,10 @@ def view(
     adapter = adapter_for(buffer)
     assert adapter is not None
     if adapter.library == "torch":
-        typed = buffer.view(getattr(_library("torch"), dtype))
-        size = typed.element_size()
-        return typed.as_strided(shape, [stride // size for stride in strides], offset // size)
-    kind = np.dtype(_library("ml_dtypes").bfloat16 if dtype == "bfloat16" else dtype)
-    if adapter.library == "numpy":
-        return np.ndarray(shape, kind, buffer, offset, strides)
-    if adapter.library == "cupy":
-        return _library("cupy").ndarray(shape, kind, buffer.data + offset, strides)
-    from numba.cuda.cudadrv.devicearray import DeviceNDArray
-
-    return DeviceNDArray(shape, strides, kind, gpu_data=buffer.gpu_data.view(offset))
+        element = getattr(_library("torch"), dtype)
+    else:
+        element = np.dtype(_library("ml_dtypes").bfloat16 if dtype == "bfloat16" else dtype)
+    return adapter.build(ArrayForm(type(buffer), element, shape, strides), buffer, offset)
 
 
 def made_up(

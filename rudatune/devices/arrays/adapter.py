@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +11,15 @@ from numpy.typing import NDArray
 Bytes = NDArray[np.uint8]
 
 _name_of = functools.cache(str)  # NumPy takes microseconds to print a dtype
+
+
+class ArrayForm(NamedTuple):
+    """What it takes to see some bytes as an array."""
+
+    kind: type
+    dtype: Any  # the library's own
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in bytes
 
 
 class Memory(Protocol):
@@ -60,7 +69,14 @@ class Adapter(Protocol):
         They may be dropped while work on `stream` still uses them.
         """
 
+    def build(self, form: ArrayForm, buffer: Any, offset: int) -> Any:
+        """An array on the library's current device, whose first element is `buffer[offset]`."""
+
     def view(self, like: Any, buffer: Any, offset: int) -> Any:
-        """An array like `like`, strides included, whose first element is `buffer[offset]`."""
+        """`build` in the form of `like`, on its device and with the rest of its state."""
 
     def memory(self, array: Any, stream: int | None) -> Memory: ...
+
+
+def form_of(array: Any, adapter: Adapter) -> ArrayForm:
+    return ArrayForm(type(array), array.dtype, tuple(array.shape), adapter.strides(array))

@@ -9,6 +9,8 @@ import attrs
 import numpy as np
 
 from rudatune.devices.arrays import adapter_for
+from rudatune.devices.arrays.adapter import ArrayForm, form_of
+from rudatune.devices.arrays.numpy_arrays import NUMPY
 
 
 @attrs.frozen(kw_only=True)
@@ -17,10 +19,7 @@ class ArraySpec:
 
     library: str
     place: str
-    kind: type
-    dtype: Any
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]  # in bytes
+    form: ArrayForm
     flag: bool  # NumPy: it is writable. PyTorch: it needs gradients.
 
     def allocate(self, size: int) -> Any:
@@ -39,30 +38,20 @@ class ArraySpec:
             return cupy.empty(size, "uint8")
         cuda = importlib.import_module("numba.cuda")
         cuda.select_device(index)
-        if not issubclass(self.kind, np.ndarray):
+        if not issubclass(self.form.kind, np.ndarray):
             return cuda.device_array(size, np.uint8)
-        make = cuda.managed_array if "Managed" in self.kind.__name__ else cuda.mapped_array
+        make = cuda.managed_array if "Managed" in self.form.kind.__name__ else cuda.mapped_array
         return make(size, np.uint8)
 
     def build(self, buffer: Any, offset: int) -> Any:
         """The array whose first element is `buffer[offset]`."""
-        if self.library == "torch":
-            tensor = importlib.import_module("torch").empty(0, dtype=self.dtype, device=self.place)
-            size = tensor.element_size()
-            strides = [stride // size for stride in self.strides]
-            tensor.set_(buffer.untyped_storage(), offset // size, self.shape, strides)
-            return tensor.requires_grad_(self.flag)
-        if self.library == "cupy":
-            return self.kind(self.shape, self.dtype, buffer.data + offset, self.strides)
-        if not issubclass(self.kind, np.ndarray):
-            make: Any = self.kind
-            return make(self.shape, self.strides, self.dtype, 0, buffer.gpu_data.view(offset))
-        memory = np.asarray(buffer)
-        array: Any = np.ndarray(self.shape, self.dtype, memory.data, offset, self.strides)
-        array = array.view(np.ndarray if self.kind is np.memmap else self.kind)
-        array.flags.writeable = self.flag
-        if self.library == "numba":
-            array.device_setup(buffer.gpu_data.view(offset), stream=0)
+        adapter = NUMPY if self.library == "numpy" else adapter_for(buffer)
+        assert adapter is not None
+        array = adapter.build(self.form, buffer, offset)
+        if isinstance(array, np.ndarray):
+            array.flags.writeable = self.flag
+        elif self.flag:
+            array.requires_grad_()
         return array
 
 
@@ -76,10 +65,7 @@ def array_spec_of(array: Any) -> ArraySpec:
     return ArraySpec(
         library=adapter.library,
         place=adapter.place(array),
-        kind=type(array),
-        dtype=array.dtype,
-        shape=tuple(array.shape),
-        strides=adapter.strides(array),
+        form=form_of(array, adapter),
         flag=flag,
     )
 

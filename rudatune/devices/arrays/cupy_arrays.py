@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import cupy
 
-from rudatune.devices.arrays.adapter import Adapter, Memory
+from rudatune.devices.arrays.adapter import Adapter, ArrayForm, Memory, form_of
 from rudatune.devices.cuda_driver import DeviceMemory
 
 
@@ -40,10 +40,13 @@ class CupyAdapter(Adapter):
         with self.on_stream(like, stream):
             return cupy.empty(size, "uint8")
 
+    def build(self, form: ArrayForm, buffer: Any, offset: int) -> Any:
+        start = cupy.asarray(buffer).data + offset  # no copy, whoever owns the buffer
+        return cupy.ndarray(form.shape, form.dtype, start, form.strides)
+
     def view(self, like: Any, buffer: Any, offset: int) -> Any:
         with like.device:
-            start = cupy.asarray(buffer).data + offset  # no copy, whoever owns the buffer
-            return cupy.ndarray(like.shape, like.dtype, start, like.strides)
+            return self.build(form_of(like, self), buffer, offset)
 
     def memory(self, array: Any, stream: int | None) -> Memory:
         handle = self.current_stream(array) if stream is None else stream

@@ -12,7 +12,8 @@ from numba import cuda
 from numba.cuda.cudadrv.devicearray import DeviceNDArray, ManagedNDArray
 from numba.cuda.cudadrv.driver import CudaAPIError, MemoryPointer, OwnedPointer
 
-from rudatune.devices.arrays.adapter import Adapter, Memory
+from rudatune.devices.arrays.adapter import Adapter, ArrayForm, Memory, form_of
+from rudatune.devices.arrays.numpy_arrays import NUMPY
 from rudatune.devices.cuda_driver import DeviceMemory, checked, device_count, primary_context
 
 
@@ -41,10 +42,15 @@ class NumbaAdapter(Adapter):
         with self._allocating(like):
             return cuda.device_array(size, np.uint8)
 
+    def build(self, form: ArrayForm, buffer: Any, offset: int) -> Any:
+        data = _pointer_into(buffer, offset, form)
+        return DeviceNDArray(form.shape, form.strides, form.dtype, 0, data)
+
     def view(self, like: Any, buffer: Any, offset: int) -> Any:
         with primary_context(self._index(like)):
-            data = _pointer_into(buffer, offset, like.alloc_size)
-            return DeviceNDArray(like.shape, like.strides, like.dtype, like.stream, data)
+            view = self.build(form_of(like, self), buffer, offset)
+        view.stream = like.stream
+        return view
 
     def memory(self, array: Any, stream: int | None) -> Memory:
         if stream is not None:
@@ -80,13 +86,10 @@ class SharedWithHostAdapter(NumbaAdapter):
         with self._allocating(like):
             return make(size, np.uint8)
 
-    def view(self, like: Any, buffer: Any, offset: int) -> Any:
-        view: Any = np.ndarray(like.shape, like.dtype, buffer, offset, like.strides).view(
-            type(like)
-        )
-        with primary_context(self._index(like)):
-            view.device_setup(_pointer_into(buffer, offset, like.nbytes), stream=like.stream)
-        return view
+    def build(self, form: ArrayForm, buffer: Any, offset: int) -> Any:
+        array = NUMPY.build(form, buffer, offset)
+        array.device_setup(_pointer_into(buffer, offset, form), stream=0)
+        return array
 
     def memory(self, array: Any, stream: int | None) -> Memory:
         """The host may read these directly, so nothing is left pending."""
@@ -94,8 +97,10 @@ class SharedWithHostAdapter(NumbaAdapter):
         return DeviceMemory(self._index(array), handle, wait=True)
 
 
-def _pointer_into(buffer: Any, offset: int, size: int) -> Any:
+def _pointer_into(buffer: Any, offset: int, form: ArrayForm) -> Any:
     """`buffer` may be any library's, and lives as long as the pointer."""
+    last = sum((n - 1) * abs(stride) for n, stride in zip(form.shape, form.strides, strict=True))
+    size = (last + form.dtype.itemsize) * all(form.shape)
     address = driver.CUdeviceptr(buffer.__cuda_array_interface__["data"][0] + offset)
     return MemoryPointer(cuda.current_context(), address, size, owner=buffer)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rudatune.devices.arrays.adapter import Adapter, Memory
+from rudatune.devices.arrays.adapter import Adapter, ArrayForm, Memory, form_of
 from rudatune.devices.arrays.host_memory import HOST_MEMORY
 
 _pointer_at = ctypes.c_size_t.from_address
@@ -46,10 +46,14 @@ class NumpyAdapter(Adapter):
     def allocate(self, like: Any, size: int, stream: int | None) -> Any:
         return np.empty(size, np.uint8)
 
+    def build(self, form: ArrayForm, buffer: Any, offset: int) -> Any:
+        kind: Any = np.ndarray if issubclass(form.kind, np.memmap) else form.kind
+        memory = np.asarray(buffer)
+        return np.ndarray.__new__(kind, form.shape, form.dtype, memory, offset, form.strides)
+
     def view(self, like: Any, buffer: Any, offset: int) -> Any:
-        kind = np.ndarray if isinstance(like, np.memmap) else type(like)
-        view = np.ndarray.__new__(kind, like.shape, like.dtype, buffer, offset, like.strides)
-        if kind is not np.ndarray:
+        view = self.build(form_of(like, self), buffer, offset)
+        if type(view) is not np.ndarray:
             view.__array_finalize__(like)  # how a subclass inherits its attributes
         view.flags.writeable = like.__array_interface__["data"][1] is False
         return view

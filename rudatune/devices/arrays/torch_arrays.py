@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from rudatune.devices.arrays.adapter import Memory
+from rudatune.devices.arrays.adapter import ArrayForm, Memory, form_of
 from rudatune.devices.arrays.host_memory import HOST_MEMORY
 from rudatune.devices.arrays.torch_memory import StorageMemory, address_of
 from rudatune.devices.cuda_extra import why_unusable
@@ -53,11 +53,16 @@ class TorchAdapter:
                 raise
             raise MemoryError(str(error)) from None
 
+    def build(self, form: ArrayForm, buffer: Any, offset: int) -> Any:
+        tensor = torch.empty(0, dtype=form.dtype, device=buffer.device)
+        size = tensor.element_size()
+        first = (buffer.storage_offset() + offset) // size
+        strides = [stride // size for stride in form.strides]
+        return tensor.set_(buffer.untyped_storage(), first, form.shape, strides)
+
     def view(self, like: Any, buffer: Any, offset: int) -> Any:
-        first = (buffer.storage_offset() + offset) // like.element_size()
         with torch.inference_mode(like.is_inference()):
-            view = torch.empty(0, dtype=like.dtype, device=like.device)
-            return view.set_(buffer.untyped_storage(), first, like.shape, like.stride())
+            return self.build(form_of(like, self), buffer, offset)
 
     def memory(self, array: Any, stream: int | None) -> Memory:
         return HOST_MEMORY

@@ -42,8 +42,7 @@ class Region:
 
     def view(self, span: Span) -> Any:
         offset = self.address - self._base + span.address - self.origin
-        buffer = np.asarray(self._buffer) if span.adapter.library == "numpy" else self._buffer
-        return span.adapter.view(span.array, buffer, offset)
+        return span.adapter.view(span.array, self._buffer, offset)
 
     def restore(self) -> None:
         self.memory.copy(self.address, self.origin, self.size)
