@@ -191,13 +191,18 @@ class LocalTuner:
             check_call(tunables, inputs)
             raise
         try:
-            fn, runners_up, hit = self._route_table[tunables._token][device][key]
+            fn, runners_up, hit, countdown = self._route_table[tunables._token][device][key]
         except (KeyError, TypeError):
-            fn = hit = None
-        if hit is not None and not ("torch._dynamo" in _modules and is_compiling()):
+            fn = hit = countdown = None
+        if countdown is not None and not ("torch._dynamo" in _modules and is_compiling()):
+            countdown.left = left = countdown.left - 1
+            if left < 0:
+                fn = None
+        elif hit is not None and not ("torch._dynamo" in _modules and is_compiling()):
             if (result := hit(inputs, stream)) is not MISS:
                 return result  # type: ignore[no-any-return]
-        elif fn is not None:
+            fn = None
+        if fn is not None:
             try:
                 return fn(*inputs)  # type: ignore[no-any-return]
             except Unsupported as refusal:

@@ -7,6 +7,7 @@ import argparse
 import contextlib
 import functools
 import logging
+import multiprocessing
 import statistics
 import tempfile
 import time
@@ -119,14 +120,24 @@ def run_program(shapes, folder):
         return time.perf_counter() - started, checks, races, tunings
 
 
+def run_without_sampling(shapes, folder):
+    with mock.patch("rudatune.tuner.schedule.FIRST_GAP", CALLS * 2):
+        return run_program(shapes, folder)
+
+
+def in_a_new_process(function, *arguments):
+    """Sampling may take a share of the whole process's time, so no program inherits another's."""
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(function, arguments)
+
+
 def program():
     every_shape = [(rows, columns) for rows in range(17, 129) for columns in range(17, 65)]
     for count in (1, 20, 3500):
         shapes = [every_shape[at] for at in RANDOM.permutation(len(every_shape))[:count]]
         with tempfile.TemporaryDirectory() as folder:
-            total, checks, races, tunings = run_program(shapes, folder)
-            with mock.patch("rudatune.tuner.schedule.FIRST_GAP", CALLS * 2):  # so, no sampling
-                repeated = run_program(shapes, folder)[1]
+            total, checks, races, tunings = in_a_new_process(run_program, shapes, folder)
+            repeated = in_a_new_process(run_without_sampling, shapes, folder)[1]
         print(
             f"{count:5} shapes: of {total:.2f} s, {len(checks)} checks take "
             f"{sum(checks) / total:.1%}, second races {sum(races) / total:.1%}, "

@@ -1,6 +1,6 @@
 """A tuned `scipy.signal.convolve` in the mode `adaptive`, against SciPy's own choice of method.
 
-python -m tests.benchmarks.convolve_passes [--seeds 8] [--passes 100]
+python -m tests.benchmarks.convolve_passes [--seeds 8] [--first-seed 0] [--passes 100]
 
 A pass is 600 calls whose two lengths are drawn log-uniformly. Each seed starts in a new process
 with an empty cache folder. In the first pass, the last and every fifth, SciPy makes the same calls,
@@ -81,15 +81,17 @@ def measure(args, seed):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=8)
+    parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--jobs", type=int, default=1, help="seeds to run at once")
     parser.add_argument("--passes", type=int, default=100)
     parser.add_argument("--longest", type=int, default=300_000, help="of the signals")
     parser.add_argument("--widest", type=int, default=20_000, help="of the filters")
     args = parser.parse_args()
     spawn, ratios = multiprocessing.get_context("spawn"), []
+    seeds = range(args.first_seed, args.first_seed + args.seeds)
     print(f"Our time over SciPy's: the first pass, {args.passes} passes, the last")
     with concurrent.futures.ProcessPoolExecutor(args.jobs, spawn, max_tasks_per_child=1) as pool:
-        for found, seconds, stats in pool.map(functools.partial(measure, args), range(args.seeds)):
+        for found, seconds, stats in pool.map(functools.partial(measure, args), seeds):
             ratios.append(found)
             print(
                 *(f"{ratio:6.2f}" for ratio in found),

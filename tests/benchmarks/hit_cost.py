@@ -27,6 +27,9 @@ STATEMENTS = {
     "Triton": "triton.run(x, y, z, m, n, k)",
     "execute": "tuner.execute(device, tunables, (a, b, c, m, n, k))",
     "execute, verify=False": "trusting.execute(device, tunables, (a, b, c, m, n, k))",
+    "execute, reference wins": "tuner.execute(device, reference_wins, (a, b, c, m, n, k))",
+    "only the arrays' layouts": "; ".join(f"{x}.shape; {x}.strides; {x}.dtype" for x in "abc")
+    + "; kernel(a, b, c, m, n, k)",
     "tuned, tuple key": "with_key(a, b, c, m, n, k)",
     "tuned, default key": "with_default_key(a, b, c, m, n, k)",
 }
@@ -89,6 +92,9 @@ def warm_timers():
         "trusting": LocalTuner("hit", store="memory", verify=False),
         "device": get_device("cpu"),
         "tunables": TunableSet(key).with_(Tunable("a", reference)).with_(Tunable("b", plain)),
+        "reference_wins": TunableSet(key, name="other")
+        .with_(Tunable("a", plain))
+        .with_(Tunable("b", reference)),
         "with_key": decorated(key=key),
         "with_default_key": decorated(),
     }
@@ -141,7 +147,7 @@ def main():
     direct = costs.pop("direct")
     for label, cost in costs.items():
         share = (cost - direct) / (costs["Triton"] - direct)
-        print(f"{label:22} adds {cost - direct:6.0f} {unit}: {share:.3f}")
+        print(f"{label:24} adds {cost - direct:6.0f} {unit}: {share:.3f}")
     return None
 
 

@@ -15,13 +15,14 @@ from rudatune.devices import Device, get_device
 from rudatune.results.request import Request
 from rudatune.tunable_set import AnySet
 from rudatune.tuner.hit.answer import MISS, Answer, Caller, Function, RunnersUp
-from rudatune.tuner.hit.signature_table import Hit, SignatureTable, hit_without_signature
-from rudatune.tuner.schedule import MAX_KEYS, put_within
+from rudatune.tuner.hit.signature_table import Hit, SignatureTable
+from rudatune.tuner.schedule import MAX_KEYS, Countdown, put_within
 from rudatune.values.signature.atoms import are_unrolled, torch_settings
 
 # The candidate, unless no graph may be built around it; those that answer if it refuses; and the
-# function that runs a call, unless that is just the candidate. It is a plain tuple for speed.
-Route = tuple[Function | None, RunnersUp, Hit | None]
+# function that runs a call, or else the countdown if a call needs only that and the candidate.
+# It is a plain tuple for speed.
+Route = tuple[Function | None, RunnersUp, Hit | None, Countdown | None]
 
 
 class _Origin(NamedTuple):
@@ -75,18 +76,28 @@ class Routes:
             table.add(torch_settings(), caller)
         else:
             table = None
-        hit = hit_without_signature(caller) if table is None else table.make_hit(request.inputs)
+        fn = caller.fn if answer.is_traceable else None
+        route: Route = fn, caller.runners_up, caller.hit, None
+        if table is not None:
+            route = fn, caller.runners_up, table.make_hit(request.inputs), None
+        elif caller.is_plain and answer.is_traceable:
+            route = fn, caller.runners_up, None, answer.countdown
         if before is not None and before.choice != choice:
             self._drop_shortcuts(request.tunables._token, own)
         by_key = self.table.setdefault(request.tunables._token, {}).setdefault(device, {})
-        fn = caller.fn if answer.is_traceable else None
-        put_within(by_key, request.key, (fn, caller.runners_up, hit), MAX_KEYS)
+        put_within(by_key, request.key, route, MAX_KEYS)
         put_within(own.origins, place, _Origin(choice, table), 2 * MAX_KEYS)
         if answer.is_prediction:
             own.predicted.add(place)
         self._add_shortcut(request, own, caller)
         if generation != self.generation:
             self._drop_place(request.tunables._token, own, place)
+
+    def plain_answer(self, tunables: AnySet, device: object, key: object) -> Answer | None:
+        """What answers a key's calls on tensors, if they are neither checked nor timed."""
+        origin = self._of_set(tunables).origins.get((device, key))
+        caller = origin and origin.table and origin.table.find_plain(torch_settings())
+        return caller.answer if caller else None
 
     def drop(self, key: object, device: Device | None, set_name: str | None = None) -> None:
         """Drop one key's routes: on devices of one model or on all, in sets of one name or all."""

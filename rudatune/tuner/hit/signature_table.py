@@ -32,9 +32,9 @@ def hit(inputs, stream):
     try:
         {unpacking}
         signature = {signature}
-        seen, fn, countdown, runners_up = last
+        seen, fn, countdown, caller = last
         if signature != seen:
-            seen, fn, countdown, runners_up = last = plain[signature]
+            seen, fn, countdown, caller = last = plain[signature]
     except KeyError:
         fn = None
     except (TypeError, ValueError, AttributeError, RuntimeError) as error:
@@ -50,19 +50,7 @@ def hit(inputs, stream):
         return fn({arguments})
     except _rt_Unsupported as refusal:
         reason = str(refusal)
-    return runners_up.run(inputs, reason)
-return hit
-"""
-_COUNTED_HIT = """
-def hit(inputs, stream):
-    countdown.left = left = countdown.left - 1
-    if left < 0:
-        return _rt_MISS
-    try:
-        return fn(*inputs)
-    except _rt_Unsupported as refusal:
-        reason = str(refusal)
-    return runners_up.run(inputs, reason)
+    return caller.runners_up.run(inputs, reason)
 return hit
 """
 _NAMES = {
@@ -75,7 +63,6 @@ _NAMES = {
     "torch_settings": atoms.torch_settings,
 }
 _NEVER = 1 << 29  # calls; such a countdown is only ever reset by a miss
-_make_counted_hit = compile_function("fn, countdown, runners_up", _COUNTED_HIT, _NAMES)
 
 
 class SignatureTable:
@@ -93,7 +80,7 @@ class SignatureTable:
         self._plain.pop(signature, None)
         self._callers.pop(signature, None)
         if caller.is_plain:
-            entry = signature, caller.fn, answer.countdown or Countdown(_NEVER), caller.runners_up
+            entry = signature, caller.fn, answer.countdown or Countdown(_NEVER), caller
             put_within(self._plain, signature, entry, MAX_SIGNATURES)
         else:
             put_within(self._callers, signature, caller, MAX_SIGNATURES)
@@ -103,6 +90,10 @@ class SignatureTable:
             mask: Callable[[Atoms], Any] = operator.itemgetter(*kept)
             put_within(self._masks, name, mask, MAX_MASKS)
             put_within(self._callers, (name, mask(signature)), caller, MAX_SIGNATURES)
+
+    def find_plain(self, signature: Atoms) -> Caller | None:
+        entry = self._plain.get(signature)
+        return entry[-1] if entry else None
 
     def find(self, signature: Atoms) -> Caller | None:
         if (caller := self._callers.get(signature)) is not None:
@@ -131,23 +122,12 @@ class SignatureTable:
                 return MISS
             try:
                 signature = atoms.read([*inputs, *(get() for get in self._captured)])[0]
-                entry = self._plain.get(signature)
+                caller = self.find_plain(signature) or self.find(signature)
             except (TypeError, RuntimeError) as error:  # a tracer's tensors have no address
                 if is_from_a_signal_handler(error):
                     raise
                 return MISS
-            if entry is not None:
-                return _make_counted_hit(*entry[1:])(inputs, stream)
-            caller = self.find(signature)
         return MISS if caller is None else caller.hit(inputs, stream)
-
-
-def hit_without_signature(caller: Caller) -> Hit | None:
-    """`None` if a call needs nothing but the candidate."""
-    countdown = caller.answer.countdown
-    if not caller.is_plain:
-        return caller.hit
-    return countdown and _make_counted_hit(caller.fn, countdown, caller.runners_up)  # type: ignore[return-value]
 
 
 @functools.lru_cache(maxsize=256)
@@ -178,6 +158,12 @@ def _unrolled(types: tuple[type, ...], getters: list[str]) -> str | None:
     if are_numpy and 1 < len(arrays) <= MAX_UNROLLED_ARRAYS:  # arrays that own their memory
         tests = [f"{name}.base is None" for name in arrays]
         tests += [f"{a} is not {b}" for a, b in itertools.combinations(arrays, 2)]
+        overlaps = f"() if {' and '.join(tests)} else {overlaps}"
+    are_numbas = all(hasattr(types[int(name[1:])], "__cuda_ndarray__") for name in arrays)
+    if are_numbas and 1 < len(arrays) <= MAX_UNROLLED_ARRAYS:  # arrays that lie apart
+        tests = [f"(at_{v} := {v}.gpu_data.device_ctypes_pointer.value)" for v in arrays]
+        apart = "(at_{0} + {0}.alloc_size <= at_{1} or at_{1} + {1}.alloc_size <= at_{0})"
+        tests += itertools.starmap(apart.format, itertools.combinations(arrays, 2))
         overlaps = f"() if {' and '.join(tests)} else {overlaps}"
     state = "_rt_torch_state()" if Role.TENSOR in roles.values() else "None"
     return f"({text}{overlaps}, {state})"

@@ -30,6 +30,8 @@ LONGEST_PATH = 4096
 MAX_FOLDER_ENTRIES = 1000
 FILE_CLOCK_TICK_NS = 20_000_000
 
+_PATHS, _EXACT, _INEXACT = str | os.PathLike, int | bytes | frozenset, float | complex | np.generic
+
 Marks = dict[str, object]  # by path: a value that differs after any change
 
 
@@ -95,14 +97,14 @@ class Watch:
 
     def _mark(self, node: Node, reach: Reach) -> object:
         path, value, kind, parts = node
-        if isinstance(value, str | os.PathLike):
+        if isinstance(value, _EXACT):
+            return value
+        if isinstance(value, _PATHS):
             text, mark = str(value), self._file_mark(value)
             # A caller may give a new file any name, but an author's is more than one word.
             self.is_needed |= bool(mark) or path.startswith("inputs") or not text.isidentifier()
             return text, mark
-        if isinstance(value, int | bytes | frozenset):
-            return value
-        if isinstance(value, float | complex | np.generic):
+        if isinstance(value, _INEXACT):
             return repr(value)
         if kind is None and (span := span_of(value)):
             return None if self._is_an_argument(path, span) else self._array_mark(span)
@@ -117,7 +119,7 @@ class Watch:
         if kind is None or (parts and isinstance(kind, MutableContainer)):
             # A new array in place of an equal one is a change too.
             stored = [part for _, part in parts if id(part) not in reach.made]
-            return len(parts), list(map(_Identity, stored))
+            return len(parts), _Identities(stored)
         if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
             return value.requires_grad, None if value.is_inference() else _write_count(value)
         if not parts:  # a long run of scalars, or a random generator
@@ -180,11 +182,10 @@ def _write_count(tensor: Any) -> int:
     return write_count(tensor)
 
 
-class _Identity:
-    """Equal for the same object. It keeps the object alive, so that no other takes its id."""
+class _Identities(list[object]):
+    """Equal for the same objects. It keeps them alive, so that no others take their ids."""
 
-    def __init__(self, value: object) -> None:
-        self._value = value
+    __slots__ = ()
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Identity) and other._value is self._value
+        return isinstance(other, _Identities) and [*map(id, self)] == [*map(id, other)]
