@@ -59,6 +59,7 @@ class SetSpec:
     # For hits: gives a plain tuple that equals `key_fn`'s named one, and costs less to make.
     quick_key_fn: Callable[..., Any] | None = None
     key_follows_signature: bool = False  # and so does the device, so a hit may skip both
+    extra_seconds: Callable[[Any, str], float] | None = None  # by key and name, added to samples
     last_resorts: frozenset[str] = frozenset()  # they answer only if all the others refuse
     reference_races: bool = True  # else it only gives the answer that the others must agree with
     reference_may_fail: bool = False  # then any error of its passes its role on, as a refusal does

@@ -9,7 +9,7 @@ from typing import Any, Literal, get_args
 from rudatune import Device, LocalTuner, Tunable, TunableSet, Unsupported, get_device
 from rudatune.fork_guard import imported
 from rudatune.ops import cpu
-from rudatune.ops.torch_candidate import suits_onednn, torch_conv
+from rudatune.ops.torch_candidate import extra_seconds, suits_onednn, torch_conv
 
 # The reference is very slow, and the kernels are fuzzed, so calls are not checked.
 # Change the version when a kernel changes enough to move winners.
@@ -69,7 +69,9 @@ def _build(device: Device, operation: Operation, tf32: bool, vendor: bool, threa
         tunables = tunables.with_heuristic(functools.partial(_with_torch, own, device.kind))
         if vendor:
             tunables = tunables.with_(Tunable("torch", torch_conv))
-    # NumPy's BLAS threads go on spinning after a call, and would slow all of PyTorch's next work.
+        if vendor and threads:
+            tunables = tunables._with(extra_seconds=extra_seconds)
+    # Beside PyTorch's threads BLAS gets only one, so a win on NumPy's arrays says nothing here.
     is_beside_torch = device.kind == "cpu" and threads > 1
     last_resorts = frozenset(["fallback", "blas"] if is_beside_torch else [])
     tunables = tunables.with_reset(_reset_nothing)

@@ -15,6 +15,10 @@ from rudatune.kernels.tasks import BOUNDS, ITEMSIZE, ConvProblem, ConvTask, Task
 from rudatune.ops.keys import ConvKey
 from rudatune.ops.torch_precision import overridden
 
+# Our kernels convert 16-bit operands through NumPy. A race keeps all that code in the cache. A
+# model does not, and it then displaces oneDNN's too, which costs about this much per layer.
+CONVERSION_SECONDS = 3e-4
+
 
 def can_run_torch(threads: int) -> bool:
     """In a forked child, PyTorch hangs on more than one thread if its parent has used them."""
@@ -81,6 +85,17 @@ def _call_for(task: ConvTask) -> _Call:
         precision=task.dtype == "float32"
         and getattr(sys.modules["torch"].backends.mkldnn, "conv", None),
     )
+
+
+def is_the_plain_layer(task: Any) -> bool:
+    """Whether the candidate is, on the CPU, nothing but PyTorch's own function for the layer."""
+    return _call_for(task).is_bare and not _call_for(task).refusal
+
+
+def extra_seconds(key: Any, name: str) -> float:
+    """What a CPU candidate costs in a model, beyond the time that a race shows."""
+    converts = name != "torch" and ITEMSIZE[key.dtype] == 2 and onednn_takes(key.dtype)
+    return CONVERSION_SECONDS * converts
 
 
 def torch_conv(a: Any, b: Any, epilogue: Any, out: Any, task: ConvTask, stream: int) -> Any:

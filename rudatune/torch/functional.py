@@ -19,6 +19,7 @@ from rudatune import NotTuned, torch_internals
 from rudatune.ops.dispatch import CheckedArguments
 from rudatune.ops.operands import Traits
 from rudatune.ops.tensors import PLAIN_TYPES, describe_plain
+from rudatune.torch.direct_calls import goes_to_pytorch, kind_of_call, note_winner
 from rudatune.torch.geometry import Outline, forward_geometry, transposed_geometry
 from rudatune.torch.operators import apply_pass, is_eager, needs_grad
 from rudatune.torch.passes import check_layer, execute
@@ -136,11 +137,16 @@ def conv3d(
 
 def convolve(axes: int, x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
     """`options` are the stride, padding, dilation and groups."""
-    if checked := _usual_call(axes, x, weight, bias, options):
-        try:
-            return execute(checked, x, weight, None if bias is None else (bias, None))
-        except NotTuned:  # `run_pass` looks further
-            pass
+    if not torch.compiler.is_compiling():
+        if goes_to_pytorch(kind := kind_of_call(x, weight, options)):
+            return _THEIRS[axes - 1](x, weight, bias, *options)
+        if checked := _usual_call(axes, x, weight, bias, options):
+            try:
+                y = execute(checked, x, weight, None if bias is None else (bias, None))
+                note_winner(kind, checked)
+                return y
+            except NotTuned:  # `run_pass` looks further
+                pass
     if tensors := _operands(axes, x, weight, bias):
         a, b, addend = tensors
         if geometry := _described(forward_geometry, *tensors, options):
@@ -164,13 +170,9 @@ def convolve_transposed(
 
 
 def _usual_call(axes: int, x: Any, weight: Any, bias: Any, options: Any) -> CheckedArguments | None:
-    """For inference on the CPU with nothing to cast or copy, in as few steps as can be.
-
-    Where PyTorch's kernel wins, these steps are all that a converted layer loses.
-    """
+    """For inference on the CPU with nothing to cast or copy, in as few steps as can be."""
     if (
-        torch.compiler.is_compiling()
-        or type(x) not in PLAIN_TYPES
+        type(x) not in PLAIN_TYPES
         or type(weight) not in PLAIN_TYPES
         or not (bias is None or type(bias) in PLAIN_TYPES)
         or (torch.is_grad_enabled() and needs_grad(x, weight, bias))

@@ -59,7 +59,7 @@ def run_tuning(
         with leaving_no_trace(
             request.address, real_run.generators if real_run else ()
         ) as generators:
-            runner = Runner(stopwatch, monitor, request.spec, generators)
+            runner = Runner(stopwatch, monitor, request, generators)
             trials = Trials(request, copies, watch, runner, budget, warn)
             trials.preparer.skip(plan.prepared)
             return Tuning(plan, history, selection, trials, budget).run()

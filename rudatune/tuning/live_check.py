@@ -54,7 +54,7 @@ def check_call(
         leaving_no_trace(request.address, real_run.generators) as generators,
         stopwatch as watch_for_runs,
     ):
-        runner = Runner(watch_for_runs, NoMonitor(), spec, generators)
+        runner = Runner(watch_for_runs, NoMonitor(), request, generators)
         checker = Checker(request, runner, copies, watch)
         is_plain = is_first and spec.trial_run is None and not checker.needs_gradients
         if real_run.reference is not None and is_plain and not real_run.has_drawn:

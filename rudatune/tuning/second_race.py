@@ -52,7 +52,7 @@ def race_again(
     times, beaten = dict[str, float](), set[str]()
     with leaving_no_trace(request.address, real_run.generators) as generators, stopwatch as clock:
         runner, evidence = (
-            Runner(clock, monitor, request.spec, generators),
+            Runner(clock, monitor, request, generators),
             Evidence(request, record),
         )
         runner.copy_orders = {each.name: evidence.copy_orders(each.name) for each in costs}

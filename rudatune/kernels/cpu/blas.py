@@ -28,7 +28,7 @@ _shared_counts: dict[Any, int] = {}  # by library: what the last of them must re
 
 def plan_blas(task: MatmulTask, host: Host) -> Kernel:
     """For float32 and float64."""
-    multiply, dtype = blas_matmul(host.threads), task.dtype
+    multiply, dtype = blas_matmul(host.blas_threads), task.dtype
 
     def run(a: int, b: int, epilogue: Epilogue, out: int) -> None:
         multiply(

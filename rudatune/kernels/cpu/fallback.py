@@ -35,7 +35,7 @@ def plan_conv_fallback(task: ConvTask, host: Host) -> Kernel:
     def run(a: int, b: int, epilogue: Epilogue, out: int) -> None:
         places = (a, task.a), (b, task.b), (out, task.out)
         first, second, result = (view_of(*place, task.dtype) for place in places)
-        with blas_threads(host.threads), np.errstate(all="ignore"):
+        with blas_threads(host.blas_threads), np.errstate(all="ignore"):
             if task.conv_pass == "wgrad":
                 _wgrad(problem, by_group(first), by_group(second), by_filter(result))
             else:
@@ -58,7 +58,7 @@ def plan_matmul_fallback(task: MatmulTask, host: Host) -> Kernel:
         rows, columns, depth = (min(size, SIDE) or 1 for size in (task.m, task.n, task.k))
         matrices = BOX_ELEMENTS // max(rows * columns, rows * depth, depth * columns)
         cuts = boxes(task.batch, matrices), _cut(task.m, rows), _cut(task.n, columns)
-        with blas_threads(host.threads), np.errstate(all="ignore"):
+        with blas_threads(host.blas_threads), np.errstate(all="ignore"):
             for batch, i, j in itertools.product(*cuts):
                 total = np.zeros(result[*batch, i, j].shape)
                 for k in _cut(task.k, depth):

@@ -49,6 +49,11 @@ class Host(NamedTuple):
     l2_bytes: int
     openmp: OpenMP | None = None  # whose threads to run on, in place of our own pool
 
+    @property
+    def blas_threads(self) -> int:
+        """BLAS's own threads go on spinning after a call, and would take OpenMP's cores."""
+        return 1 if self.openmp else self.threads
+
 
 @functools.cache
 def native_target() -> Target:

@@ -14,9 +14,9 @@ from typing import Any, TypeVar
 from rudatune.devices.device import Stopwatch
 from rudatune.errors import Unsupported
 from rudatune.interrupts import is_from_a_signal_handler
+from rudatune.results.request import Request
 from rudatune.store.record import Cause
 from rudatune.tunable import AnyTunable, function_of
-from rudatune.tunable_set import SetSpec
 from rudatune.tuning.effects.generators import SharedGenerators
 from rudatune.tuning.progress import Monitor
 from rudatune.tuning.trial.copies import Inputs, TrialCopies
@@ -37,6 +37,7 @@ Function = Callable[..., Any]
 FIRST_RUN_EXPECTED_SECONDS = 0.5
 DISTURBING_SHARE = 0.1
 LONGEST_SAMPLE_SECONDS = 0.05  # with the copies, which may take far longer than the calls
+WARM_UP_SECONDS, WARM_UP_CALLS = 0.002, 3
 _MAX_RETAKES = 3
 
 
@@ -44,9 +45,10 @@ class Runner:
     """Calls the author's code for one tuning or check, and turns its errors into `Disqualified`."""
 
     def __init__(
-        self, stopwatch: Stopwatch, monitor: Monitor, spec: SetSpec, generators: SharedGenerators
+        self, stopwatch: Stopwatch, monitor: Monitor, request: Request, generators: SharedGenerators
     ) -> None:
-        self.stopwatch, self.monitor, self._spec = stopwatch, monitor, spec
+        self.stopwatch, self.monitor, self._spec = stopwatch, monitor, request.spec
+        self._key = request.key
         self.copy_orders: dict[str, CopyOrders] = {}  # of those whose results have to be copied
         self.around_timed_calls: Callable[[TrialCopies, Function], Function] | None = None
         self._has_run = False
@@ -126,7 +128,8 @@ class Runner:
             self._waited += self.stopwatch.seconds_waited() - waited
             if self.monitor.interruptions == interruptions:
                 break
-        return seconds
+        extra = self._spec.extra_seconds
+        return seconds + extra(self._key, tunable.name) if extra else seconds
 
     def _time_calls(self, tunable: AnyTunable, copies: TrialCopies | Rotation) -> float:
         """Short calls are repeated, but timed one by one, so that each starts from a reset."""
@@ -145,12 +148,20 @@ class Runner:
             self._reset_outside()
             times.append(self._guard(self.stopwatch.time, call))
             if len(times) <= 2:
-                self._calls[tunable.name] = self.stopwatch.calls_per_sample(min(times))
+                self._calls[tunable.name] = self._calls_per_sample(min(times))
             if time.monotonic() - started > LONGEST_SAMPLE_SECONDS:
                 break
         # The middle half leaves out outliers, and its mean is finer than one tick of the clock.
         quarter = len(times) // 4
         return statistics.fmean(sorted(times)[quarter : -quarter or (len(times) + 1) // 2])
+
+    def _calls_per_sample(self, seconds: float) -> int:
+        """An array library's kernels take a few calls to recover from another candidate's run.
+
+        In a model its other operations keep them warm.
+        """
+        warms_up = self._spec.threads is not None and seconds < WARM_UP_SECONDS
+        return max(self.stopwatch.calls_per_sample(seconds), WARM_UP_CALLS * warms_up)
 
     def finish(self) -> None:
         if self._has_run:

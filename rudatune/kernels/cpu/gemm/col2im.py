@@ -165,7 +165,7 @@ def plan_blas_col2im(task: ConvTask, host: Host) -> Kernel:
         weights = view_of(b, task.b, task.dtype).reshape(loop.groups, planner.depth, -1)
         buffer = aligned_empty((loop.block, loop.columns), dtype)
         blocks = itertools.product(range(0, len(grad), loop.block), range(loop.groups))
-        with blas_threads(host.threads), np.errstate(all="ignore"):
+        with blas_threads(host.blas_threads), np.errstate(all="ignore"):
             for first, group in blocks:
                 rows = grad[first : first + loop.block, group]
                 np.matmul(rows, weights[group], out=buffer[: len(rows)])
