@@ -144,7 +144,7 @@ class CallPolicy:
         checked = trials.check(answer.waiting, answers_the_call=mode.pays_for_checks and is_untuned)
         self._schedule.checks += 1
         if mode.pays_for_checks:
-            mode.note_check(request, checked.seconds)
+            mode.note_check(request, checked.seconds, self._schedule.check_seconds)
         else:
             budget_for(request.device).spend(self._schedule.check_seconds)
         self._refused = {n for n, each in checked.verdicts.items() if each.is_a_refusal}

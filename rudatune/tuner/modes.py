@@ -120,7 +120,7 @@ class Mode:
         """Whether a candidate that has not passed on this signature is checked in this call."""
         return True
 
-    def note_check(self, request: Request, seconds: Mapping[str, float]) -> None:
+    def note_check(self, request: Request, seconds: Mapping[str, float], total: float) -> None:
         """A check has timed the reference and a candidate on one call."""
 
     def timing(self, request: Request, choice: Choice, answer: Answer) -> CallTiming | None:

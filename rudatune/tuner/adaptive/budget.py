@@ -14,6 +14,7 @@ from rudatune.tuner.schedule import MAX_KEYS
 HORIZON = 4.0  # a key is expected to be called this many times as often as it has been
 PRIOR_GAIN = 0.3  # the share of a guess's time that tuning saves, until keys have shown better
 SMALL_SHARE = 0.1  # of the credit: a tuning this cheap need not wait for a better one
+PAYBACK_DECAY = 0.998  # per request for credit, so that a key that has gone holds none back
 SURE_GAIN = 0.5  # a guess that should save this share is checked on a key's very first call
 
 # The host's own work, in multiples of the shortest miss so far, which measures the host's speed.
@@ -98,6 +99,8 @@ class TuningBudget:
         self.have_raised: set[tuple[str, str]] = set()  # by set and candidate
         self._uses: dict[Address, KeyUse] = {}
         self._best_waiting: KeyUse | None = None
+        self._best_payback = 0.0  # of the checks and tunings that have lately asked for credit
+        self._own_work = 0.0  # the least that a check has taken, beyond its runs and copies
 
     @property
     def credit(self) -> float:
@@ -114,6 +117,10 @@ class TuningBudget:
             self._overdraft = max(-self._credit, 0)
         self.shortest_miss_seconds = min(self.shortest_miss_seconds, seconds)
         self.latest_review_seconds = min(seconds, CHECK_COST * self.shortest_miss_seconds)
+
+    def note_own_work(self, seconds: float) -> None:
+        """It is far above the estimate where the reference reaches much that must be watched."""
+        self._own_work = min(self._own_work or math.inf, max(seconds, 1e-9))
 
     def use_of(self, address: Address) -> KeyUse:
         if (use := self._uses.get(address)) is not None:
@@ -151,8 +158,16 @@ class TuningBudget:
         return use.expected_seconds * check.gain > self._check_cost(use, check)
 
     def should_check(self, use: KeyUse, check: CheckEstimate) -> bool:
-        """Like a tuning it may overdraw by one run. It is paid before such an overdraft is."""
+        """Like a tuning it may overdraw by one run. It is paid before such an overdraft is.
+
+        While credit is short, it waits for the trials that would save far more for their cost.
+        """
         cost = self._check_cost(use, check)
+        if use.calls:
+            payback = use.expected_seconds * check.gain / max(cost, 1e-12)
+            self._best_payback = max(self._best_payback * PAYBACK_DECAY, payback)
+            if payback < self._best_payback / 2 and cost > SMALL_SHARE * self._credit:
+                return False
         is_paid = (
             cost - check.runs * use.seconds < self._credit or cost < self._credit + self._overdraft
         )
@@ -163,10 +178,11 @@ class TuningBudget:
 
         Credit is held back for the waiting key that would save the most for its cost.
         """
-        if self._payback(use) <= 1:
+        if (payback := self._payback(use)) <= 1:
             return False
+        self._best_payback = max(self._best_payback * PAYBACK_DECAY, payback)
         best, credit = self._best_waiting, self._credit - already_spent
-        if best is None or self._payback(best) <= self._payback(use):
+        if best is None or self._payback(best) <= payback:
             self._best_waiting = use
         else:
             credit = max(credit - self._least_cost(best), SMALL_SHARE * credit)
@@ -180,8 +196,8 @@ class TuningBudget:
         return runs * use.seconds + use.compile_seconds + own_work
 
     def _check_cost(self, use: KeyUse, check: CheckEstimate) -> float:
-        own_work = CHECK_COST * self.shortest_miss_seconds + COPIES_PER_CHECK * check.copy_seconds
-        return check.runs * use.seconds + own_work
+        own_work = max(CHECK_COST * self.shortest_miss_seconds, self._own_work)
+        return check.runs * use.seconds + own_work + COPIES_PER_CHECK * check.copy_seconds
 
     def _payback(self, use: KeyUse) -> float:
         """The expected saving over the cost of tuning; 0 if the key may not be tuned yet."""

@@ -13,7 +13,13 @@ from rudatune.results.lookup import Freshness, Lookup
 from rudatune.results.prediction.model import Forecast
 from rudatune.results.prediction.predictor import RECORDS_PER_READ, Predictor
 from rudatune.results.request import Request
-from rudatune.tuner.adaptive.budget import PRIOR_GAIN, CheckEstimate, KeyUse, TuningBudget
+from rudatune.tuner.adaptive.budget import (
+    COPIES_PER_CHECK,
+    PRIOR_GAIN,
+    CheckEstimate,
+    KeyUse,
+    TuningBudget,
+)
 from rudatune.tuner.adaptive.sizing import SizedTuning
 from rudatune.tuner.adaptive.timed_calls import CLEARLY_SLOWER, TimedCalls, note_call
 from rudatune.tuner.hit.answer import Answer
@@ -64,10 +70,12 @@ class Adaptive(Mode):
         use = self.budget.use_of(request.address)
         return self.budget.should_check(use, self._estimate(request, choice, answer))
 
-    def note_check(self, request: Request, seconds: Mapping[str, float]) -> None:
+    def note_check(self, request: Request, seconds: Mapping[str, float], total: float) -> None:
         use, reference = self.budget.use_of(request.address), request.spec.reference.name
         for name in seconds.keys() - {reference} if reference in seconds else ():
             use.checked[name] = seconds[name] / max(seconds[reference], 1e-12)
+            own_work = total - seconds[name] - COPIES_PER_CHECK * self.budget.copy_seconds(request)
+            self.budget.note_own_work(own_work)
 
     def timing(self, request: Request, choice: Choice, answer: Answer) -> TimedCalls | None:
         if isinstance(choice, Follow) and not answer.waiting:

@@ -73,6 +73,10 @@ class Watch:
         # An argument says more than a global, and a part of it more than the whole.
         return max(changed, key=lambda path: (path.startswith("inputs"), len(path)), default=None)
 
+    @property
+    def has_arguments(self) -> bool:
+        return any(path.startswith("inputs") for path in self._marks)
+
     def wait_for_the_file_clock(self) -> None:
         """A file that is rewritten within one tick of that clock keeps its time."""
         remaining = self._newest_file_ns + FILE_CLOCK_TICK_NS - time.time_ns()
@@ -106,7 +110,7 @@ class Watch:
             return text, mark
         if isinstance(value, _INEXACT):
             return repr(value)
-        if kind is None and (span := span_of(value)):
+        if kind is None and not isinstance(value, IMMUTABLE) and (span := span_of(value)):
             return None if self._is_an_argument(path, span) else self._array_mark(span)
         if isinstance(kind, RandomGenerator) and self._is_of_shared:
             self.generators[id(value)] = value

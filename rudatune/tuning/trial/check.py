@@ -125,8 +125,10 @@ class Checker:
             if failure.status != "wrong" or self._spec.second_run is None or self._spec.check:
                 raise
             seconds, arrays = self._compare_second_run(tunable, failure.without_traceback())
-        if self._watch is not None and self._watch.is_needed and self._watch.changed():
-            self._check_effects(tunable, self._watch)
+        # Beside a real run no trial of the reference has run, and a candidate may keep a cache.
+        watch = self._watch
+        if watch and watch.is_needed and (watch.has_arguments or not self._is_real):
+            self._check_effects(tunable, watch)
         self._note_copies(tunable.name, arrays)
         return seconds
 
@@ -218,8 +220,10 @@ class Checker:
         self._is_nudged = True
 
     def _check_effects(self, tunable: AnyTunable, watch: Watch) -> None:
-        """It has changed something that the reference left alone. A cache of its own settles."""
+        """It must not change what the reference left alone. A cache of its own settles."""
         assert self._reference is not None
+        if watch.changed() is None:
+            return
         self._runs.run(self._reference, is_reference=True)
         if (path := watch.changed()) is None:
             self._runs.run(tunable)
