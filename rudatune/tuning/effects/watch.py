@@ -141,8 +141,14 @@ class Watch:
 
     def _array_mark(self, span: Span) -> object:
         array, torch = span.array, sys.modules.get("torch")
-        if isinstance(array, np.ndarray) and array.__array_interface__["data"][1]:
-            return None  # read-only, as a mapped file that is larger than memory may be
+        if isinstance(array, np.ndarray) and _is_read_only(array):
+            owner = array
+            while isinstance(base := getattr(owner, "base", None), np.ndarray):
+                owner = base
+            if _is_read_only(owner):  # as a mapped file that is larger than memory may be
+                return None
+            # pandas gives out such views of memory that it still writes. A broadcast may be huge.
+            span = span_of(min(array, owner, key=lambda each: each.nbytes)) or span
         self.is_needed = True
         if torch and isinstance(array, torch.Tensor) and not array.is_cpu:
             return span.shape, int(array.flatten().contiguous().view(torch.uint8).sum())
@@ -177,6 +183,10 @@ def _shared_nodes(spec: SetSpec, tree: Tree, reach: Reach) -> Iterator[Node]:
             yield from reach.of_methods(value, path)
         elif not isinstance(value, int | float | None) and adapter_for(value) is None:
             yield from reach.of(value, path)
+
+
+def _is_read_only(array: Any) -> bool:
+    return bool(array.__array_interface__["data"][1])
 
 
 def _write_count(tensor: Any) -> int:

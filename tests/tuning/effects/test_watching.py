@@ -338,3 +338,15 @@ def test_numbas_generator_ends_as_after_one_run():
         seed()
         ends.append((lab.execute(tunables).tolist(), draw()))
     assert ends[0] == ends[1] and lab.calls[-1] == "b"
+
+
+def test_a_frame_that_an_object_holds_is_updated_once():
+    """pandas shows its columns only as read-only views."""
+    pd, lab, owner = pytest.importorskip("pandas"), Lab(), Plain()
+    owner.frame = pd.DataFrame({"total": [0.0]})
+
+    def add(owner):
+        owner.frame.iloc[0, 0] += 1
+
+    lab.runs(lab.set_of(a=(2, add), b=(1, add)), owner)
+    assert owner.frame.iloc[0, 0] == 1
