@@ -140,6 +140,7 @@ def test_a_rehearsal_runs_each_part_and_claims_no_speed(tmp_path):
         "check_ratios and matmul",
         "a_device_agrees_with_numba",
         "a_kernel_can_print",
+        "updates_in_place_once and numba",
     ]
     keywords = " or ".join(f"({each})" for each in one_of_each)
     finished = gpu_check(tmp_path, "--rehearse", "--jobs", "1", "-k", keywords)
@@ -148,6 +149,5 @@ def test_a_rehearsal_runs_each_part_and_claims_no_speed(tmp_path):
     report = json.loads((tmp_path / "report.json").read_text())
     assert (report["rehearsal"], report["finished"], report["ratios"]) == (True, True, {})
     assert report["versions"]["toolchain"].startswith("driver 13.0, numba-cuda")
-    assert {name for name, part in report["parts"].items() if "passed" in part["counts"]} == {
-        *PARTS
-    }
+    passed = {name for name, part in report["parts"].items() if "passed" in part["counts"]}
+    assert passed == {*PARTS} - {"backend"}  # which needs PyTorch on a GPU

@@ -37,6 +37,7 @@ from rudatune.tuning.trial.failures import Disqualified, describe_error
 LIMIT_SECONDS = 20.0
 LIMIT_RATIO = 10  # times the longest run that ended, if that is more than the limit
 
+Maker = Callable[[], Any]  # of a candidate's function
 Harm = tuple[Status, str] | None  # what a run did that must not happen in the caller's process
 
 
@@ -55,13 +56,18 @@ class Isolation:
         self._unsendable: str | None = None  # why the inputs cannot be sent
         self._warn = WarnOnce()
 
-    def run(self, tunable: AnyTunable) -> None:
+    def run(self, tunable: AnyTunable, *, with_backward: bool) -> None:
         """Raises `Disqualified` if it crashes, hangs, loses the device or writes out of bounds."""
+        make = _maker_of(tunable, self._request.spec.trial_run)
+        if with_backward:
+            from rudatune.tuning.trial.gradients import run_both_passes
+
+            make = _through(run_both_passes, make)
         try:
             try:
-                harm = self._run_in_child(tunable)
+                harm = self._run_in_child(make)
             except _CannotSend as error:
-                harm = self._run_unsent(tunable, str(error))
+                harm = self._run_unsent(tunable.name, make, str(error))
         except ChildDied as death:
             harm = "failed", str(death)
         if harm is not None:
@@ -78,9 +84,9 @@ class Isolation:
         asked = self._request.settings.isolate
         return max(LIMIT_SECONDS, LIMIT_RATIO * self._longest) if asked is True else asked
 
-    def _run_in_child(self, tunable: AnyTunable) -> Harm:
+    def _run_in_child(self, make: Maker) -> Harm:
         child = self._started_child()
-        self._send(child, _load_candidate, _maker_of(tunable, self._request.spec.trial_run))
+        self._send(child, _load_candidate, make)
         started = time.monotonic()
         try:
             harm: Harm = child.call(_run_loaded, limit=self._limit, while_waiting=self._heartbeat)
@@ -88,7 +94,7 @@ class Isolation:
             if isinstance(death, ChildHung) or not self._runs_in_child:
                 raise
             self.close()  # an earlier candidate may have done the harm
-            return self._run_in_child(tunable)
+            return self._run_in_child(make)
         self._runs_in_child += 1
         self._longest = max(self._longest, time.monotonic() - started)
         return harm
@@ -122,16 +128,16 @@ class Isolation:
         if reason is not None:
             raise _CannotSend(reason)
 
-    def _run_unsent(self, tunable: AnyTunable, reason: str) -> Harm:
+    def _run_unsent(self, name: str, make: Maker, reason: str) -> Harm:
         """A fork needs no pickle. It is the second choice: it inherits locks, but no threads."""
         if self._request.device.kind == "cpu" and hasattr(os, "fork"):
             with contextlib.suppress(OSError):
-                return self._run_in_fork(tunable)
-        message = f"cannot isolate {tunable.name!r} in {self._request}, so it runs here"
+                return self._run_in_fork(make)
+        message = f"cannot isolate {name!r} in {self._request}, so it runs here"
         self._warn("unsent", f"{message}: {reason}")
         return None
 
-    def _run_in_fork(self, tunable: AnyTunable) -> Harm:
+    def _run_in_fork(self, make: Maker) -> Harm:
         spec, (reading, writing) = self._request.spec, os.pipe()
 
         def run_and_reply() -> None:
@@ -150,7 +156,7 @@ class Isolation:
                     detach_child()
                     adopt_settings(settings.configured())
                     _load_device(self._request.device)
-                    _load_candidate(_maker_of(tunable, self._request.spec.trial_run))
+                    _load_candidate(make)
                     _call_on_a_new_thread(run_and_reply)
                 finally:
                     os._exit(0)
@@ -171,15 +177,18 @@ class Isolation:
         return None if word == "ok" else ("wrong" if word == "wrong" else "failed", reason)
 
 
-def _maker_of(tunable: AnyTunable, trial_run: Callable[..., Any] | None) -> Callable[[], Any]:
+def _maker_of(tunable: AnyTunable, trial_run: Callable[..., Any] | None) -> Maker:
     """A space's `make` runs in the child too, and the space itself stays behind."""
     if trial_run is not None:
-        make = _maker_of(tunable, None)
-        return lambda: functools.partial(trial_run, make())
+        return _through(trial_run, _maker_of(tunable, None))
     fn = tunable.fn
     if isinstance(fn, Configured):
         return functools.partial(fn.family.make, **fn.family.space._config_at(fn.position))
     return lambda: fn
+
+
+def _through(run: Callable[..., Any], make: Maker) -> Maker:
+    return lambda: functools.partial(run, make())
 
 
 # The rest runs in the child.
@@ -215,7 +224,7 @@ def _load_inputs(sent: tuple[Inputs, Collection[int], Callable[[], object] | Non
     _loaded["copies"] = TrialCopies(inputs, read_only, None)
 
 
-def _load_candidate(make: Callable[[], Any]) -> None:
+def _load_candidate(make: Maker) -> None:
     _loaded["make"] = make
 
 

@@ -177,7 +177,7 @@ class CheckedRuns:
             return None
         from rudatune.tuning.trial.gradients import Backward, tensors_needing_gradients
 
-        targets = tensors_needing_gradients(spec, self.copies.originals)
+        targets = tensors_needing_gradients(spec.reference.fn, self.copies.originals)
         return Backward(targets) if targets else None
 
 

@@ -11,7 +11,6 @@ import torch
 from torch.autograd.graph import GradientEdge
 
 from rudatune.torch_internals import has_backward_hooks
-from rudatune.tunable_set import SetSpec
 from rudatune.tuning.effects.reach import Reach
 from rudatune.tuning.trial.copies import Inputs
 from rudatune.tuning.trial.failures import is_the_callers
@@ -38,15 +37,20 @@ class Gradients(NamedTuple):
         return None
 
 
-def tensors_needing_gradients(spec: SetSpec, inputs: Inputs) -> dict[str, Any]:
-    """Those in the inputs, in their objects, and among the variables that the reference names."""
+def tensors_needing_gradients(fn: Callable[..., Any], inputs: Inputs) -> dict[str, Any]:
+    """Those in the inputs, in their objects, and among the variables that `fn` names."""
     reach, found = Reach(), dict[int, tuple[str, Any]]()
-    named = list(reach.of_reference(spec.reference.fn))
+    named = list(reach.of_reference(fn))
     own = [node for at, each in enumerate(inputs) for node in reach.of(each, f"inputs[{at}]")]
     for path, value, _, _ in [*own, *named]:
         if isinstance(value, torch.Tensor) and value.requires_grad:
             found.setdefault(id(value), (path, value))
     return dict(found.values())
+
+
+def run_both_passes(fn: Callable[..., Any], *inputs: Any) -> None:
+    """For an isolated run, whose inputs are its own and whose results are not looked at."""
+    Backward(tensors_needing_gradients(fn, inputs)).run({}, fn, *inputs)
 
 
 class Backward:

@@ -63,7 +63,7 @@ class Trials:
             return False
         try:
             if self._request.settings.isolate:
-                self._isolation.run(tunable)
+                self._isolation.run(tunable, with_backward=self.checker.needs_gradients)
             self.passed[tunable.name] = self.checker.run(tunable)
             if not (spec := self._request.spec).reference_races and tunable == spec.reference:
                 raise Disqualified("unsupported", "it is there to check the others")
