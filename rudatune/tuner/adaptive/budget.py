@@ -14,7 +14,6 @@ from rudatune.tuner.schedule import MAX_KEYS
 HORIZON = 4.0  # a key is expected to be called this many times as often as it has been
 PRIOR_GAIN = 0.3  # the share of a guess's time that tuning saves, until keys have shown better
 SMALL_SHARE = 0.1  # of the credit: a tuning this cheap need not wait for a better one
-PAYBACK_DECAY = 0.998  # per request for credit, so that a key that has gone holds none back
 SURE_GAIN = 0.5  # a guess that should save this share is checked on a key's very first call
 
 # The host's own work, in multiples of the shortest miss so far, which measures the host's speed.
@@ -99,7 +98,6 @@ class TuningBudget:
         self.have_raised: set[tuple[str, str]] = set()  # by set and candidate
         self._uses: dict[Address, KeyUse] = {}
         self._best_waiting: KeyUse | None = None
-        self._best_payback = 0.0  # of the checks and tunings that have lately asked for credit
         self._own_work = 0.0  # the least that a check has taken, beyond its runs and copies
 
     @property
@@ -158,16 +156,8 @@ class TuningBudget:
         return use.expected_seconds * check.gain > self._check_cost(use, check)
 
     def should_check(self, use: KeyUse, check: CheckEstimate) -> bool:
-        """Like a tuning it may overdraw by one run. It is paid before such an overdraft is.
-
-        While credit is short, it waits for the trials that would save far more for their cost.
-        """
+        """Like a tuning it may overdraw by one run. It is paid before such an overdraft is."""
         cost = self._check_cost(use, check)
-        if use.calls:
-            payback = use.expected_seconds * check.gain / max(cost, 1e-12)
-            self._best_payback = max(self._best_payback * PAYBACK_DECAY, payback)
-            if payback < self._best_payback / 2 and cost > SMALL_SHARE * self._credit:
-                return False
         is_paid = (
             cost - check.runs * use.seconds < self._credit or cost < self._credit + self._overdraft
         )
@@ -178,11 +168,10 @@ class TuningBudget:
 
         Credit is held back for the waiting key that would save the most for its cost.
         """
-        if (payback := self._payback(use)) <= 1:
+        if self._payback(use) <= 1:
             return False
-        self._best_payback = max(self._best_payback * PAYBACK_DECAY, payback)
         best, credit = self._best_waiting, self._credit - already_spent
-        if best is None or self._payback(best) <= payback:
+        if best is None or self._payback(best) <= self._payback(use):
             self._best_waiting = use
         else:
             credit = max(credit - self._least_cost(best), SMALL_SHARE * credit)
