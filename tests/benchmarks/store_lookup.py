@@ -1,6 +1,6 @@
 """A new tuner's first look-up with 100,000 stored decisions, against one with 100.
 
-Then the mode `predict` on the larger store: its first miss, which reads the store, and later ones.
+Then the mode `predict` on the larger store: its first miss, which reads a sample, and later ones.
 
 python -m tests.benchmarks.store_lookup
 """
