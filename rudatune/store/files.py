@@ -27,6 +27,7 @@ from rudatune.store.record import (
     Record,
     dumps,
     loads,
+    parse_document,
 )
 
 
@@ -57,12 +58,11 @@ class FileStore:
         path = self.path_of(record.address)
         if _has_later_format(path):
             return False
-        failures, is_first = (
-            self._failures(record.address.tuner),
-            not os.access(path.parents[1], os.F_OK),
-        )
+        failures, is_new = self._failures(record.address.tuner), not os.access(path, os.F_OK)
+        is_first = is_new and not os.access(path.parents[1], os.F_OK)
         try:
-            make_folder(path.parent, self.folder)
+            if is_new:
+                make_folder(path.parent, self.folder)
             write_atomically(path, dumps(record))
         except OSError as error:
             if is_an_alarm(error):
@@ -73,7 +73,8 @@ class FileStore:
                 "process. Set RUDATUNE_CACHE_DIR to a writable folder.",
             )
             return False
-        self._index(record.address.tuner).add(record.address)
+        if is_new:
+            self._index(record.address.tuner).add(record.address)
         failures.add(record)
         if is_first:
             failures.mark_complete()
@@ -213,7 +214,7 @@ def _read(path: Path) -> bytes:
 def _has_later_format(path: Path) -> bool:
     try:
         with ignoring_file_errors():
-            loads(_read(path))
+            parse_document(_read(path))
     except ValueError as error:
         return isinstance(error, LaterFormat)
     return False

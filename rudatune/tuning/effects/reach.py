@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import re
 import sys
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -42,7 +43,8 @@ class Reach:
     not installed. Of the author's modules and classes, only what those functions name is followed.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, passed_over: Collection[int] = ()) -> None:
+        self._passed_over = passed_over  # the ids of values that it does not look into
         self.names: set[str] = set()  # of the variables and attributes that the functions use
         self.assigns = False  # some function assigns a variable or an attribute
         self.opaque: set[int] = set()  # the ids of values whose state cannot be read
@@ -63,8 +65,12 @@ class Reach:
         for label, cls in self._class_of(value):
             yield from self.of(cls, path + label)
 
-    def pass_over(self, values: Iterable[Any]) -> None:
-        self._opened |= {id(value): value for value in values}
+    def continued(self, passed_over: Collection[int]) -> Reach:
+        """A copy that goes on from here."""
+        other = Reach()
+        vars(other).update({name: copy.copy(value) for name, value in vars(self).items()})
+        other._passed_over = passed_over
+        return other
 
     def is_named(self, path: str) -> bool:
         """Whether the functions name each attribute of an author's object on the way to a value."""
@@ -73,6 +79,8 @@ class Reach:
 
     def _parts(self, value: Any, kind: Kind | None) -> Parts | None:
         if isinstance(value, str | int | float | None) or id(value) in self._opened:
+            return None
+        if id(value) in self._passed_over:
             return None
         self._opened[id(value)] = value
         if isinstance(value, FunctionType):
@@ -201,8 +209,13 @@ def _wrapped(value: Any) -> Parts | None:
         return [(".__reference__", each.fn) for each, _ in zip(value._spec, [0], strict=False)]
     if isinstance(value, np.ufunc):
         return []
+    if not callable(value):
+        return None
     is_foreign = holds_no_result(type(value)) or type(value).__module__ == "functools"
-    return _wrapped_function(value) if callable(value) and is_foreign else None
+    # Such as the dispatchers in front of NumPy's and SciPy's functions.
+    is_compiled = not isinstance(type(value).__call__, FunctionType) and not isinstance(value, type)
+    inner = _wrapped_function(value) if is_foreign or is_compiled else []
+    return inner if inner or is_foreign else None
 
 
 def _wrapped_function(wrapper: Any) -> Parts:

@@ -19,6 +19,7 @@ import numpy as np
 from rudatune.devices.arrays import adapter_for
 from rudatune.tunable_set import SetSpec
 from rudatune.tuning.effects.reach import Reach, is_a_wrapper
+from rudatune.tuning.effects.reference_walk import walk_reference
 from rudatune.values.kind import MutableContainer
 from rudatune.values.kinds.buffers import RandomGenerator
 from rudatune.values.objects import is_ours
@@ -40,7 +41,7 @@ class Watch:
 
     def __init__(
         self,
-        nodes: Callable[[Reach], Iterator[Node]],
+        nodes: Callable[[], tuple[Reach, Iterator[Node]]],
         tree: Tree,
         stream: int | None,
         *,
@@ -63,7 +64,12 @@ class Watch:
     def of_what_is_copied(tree: Tree, stream: int | None) -> Watch:
         """The caller's own data."""
         private = [each for each in tree.inputs if id(each) in tree.private]
-        return Watch(lambda reach: reach.of(private, "inputs"), tree, stream, is_of_shared=False)
+
+        def nodes() -> tuple[Reach, Iterator[Node]]:
+            reach = Reach()
+            return reach, reach.of(private, "inputs")
+
+        return Watch(nodes, tree, stream, is_of_shared=False)
 
     def changed(self) -> str | None:
         """The path of a value that has changed since the last call of this."""
@@ -86,7 +92,8 @@ class Watch:
     def _read(self) -> Marks:
         reach, marks, opaque = Reach(), dict[str, object](), []
         try:
-            for node in self._nodes(reach):
+            reach, nodes = self._nodes()
+            for node in nodes:
                 if id(node.value) in reach.opaque:
                     opaque.append(node)
                 elif (mark := self._mark(node, reach)) is not None:
@@ -170,9 +177,12 @@ class Watch:
         return [(each.st_ino, each.st_size, each.st_mtime_ns) for each in found]
 
 
-def _shared_nodes(spec: SetSpec, tree: Tree, reach: Reach) -> Iterator[Node]:
-    reach.pass_over(each for each in tree.inputs if id(each) not in tree.private)
-    yield from reach.of_reference(spec.reference.fn)
+def _shared_nodes(spec: SetSpec, tree: Tree) -> tuple[Reach, Iterator[Node]]:
+    reach, named = walk_reference(spec.reference.fn, {*map(id, tree.inputs)} - tree.private)
+    return reach, itertools.chain(named, _argument_nodes(tree, reach))
+
+
+def _argument_nodes(tree: Tree, reach: Reach) -> Iterator[Node]:
     within_ours: tuple[str, ...] = ()
     for path, value, kind, _ in tree.nodes.values():
         if id(value) not in tree.private or path.startswith(within_ours):
