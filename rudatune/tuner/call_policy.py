@@ -144,10 +144,10 @@ class CallPolicy:
         checked = trials.check(answer.waiting, answers_the_call=mode.pays_for_checks and is_untuned)
         self._schedule.checks += 1
         if mode.pays_for_checks:
-            mode.note_check(request, checked.seconds, self._schedule.check_seconds)
+            mode.note_check(request, checked, self._schedule.check_seconds)
         else:
             budget_for(request.device).spend(self._schedule.check_seconds)
-        self._refused = {n for n, each in checked.verdicts.items() if each.is_a_refusal}
+        self._refused = checked.refusals
         self._has_run_trials, self.choice = True, self._choose(request)
         # With an `input_fn`, the author has said that the call's own inputs are unfit for trials.
         if trials.obstacle is NotRepeatable and (request.spec.input_fn or not is_surely_edited):
@@ -159,12 +159,13 @@ class CallPolicy:
         request, trials, result = self._request, self._trials, self.choice.result
         budget, both = budget_for(request.device), (answer.names[0], request.spec.reference.name)
         runs = sum(t.seconds or 0 for t in result.record.trials if t.name in both) if result else 0
-        if budget.credit < max(runs, self._schedule.check_seconds):
+        if budget.credit < max(runs, self._schedule.check_runs, self._schedule.check_seconds):
             return False
         names = self.choice.names
-        checked = trials.check(names[: names.index(answer.names[0]) + 1])
+        names = names[: names.index(answer.names[0]) + 1]
+        checked = trials.check(names, answers_the_call=self._mode.pays_for_checks)
         budget.spend(self._schedule.check_seconds)
-        self._refused = {n for n, each in checked.verdicts.items() if each.is_a_refusal}
+        self._refused = checked.refusals
         if trials.obstacle is ChangesState:  # which it did not do on the calls that were passed
             trials.amend(_without_passes)
         return True

@@ -71,6 +71,7 @@ class CallTrials:
             self.schedule.checking.tries = 0
 
         self.schedule.check_seconds = self._attempt(work, self.schedule.checking)
+        self.schedule.check_runs = sum(checked.seconds.values())
         return checked
 
     def race_again(self) -> bool:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 
 import attrs
 
@@ -22,6 +22,7 @@ from rudatune.results.request import Request
 from rudatune.tuner.hit.answer import Answer, CallTiming
 from rudatune.tuner.key_watch import KeyWatch
 from rudatune.tuning.effects.real_run import RealRun
+from rudatune.tuning.live_check import Checked
 from rudatune.tuning.plan import TuningPlan
 from rudatune.tuning.select.catalog import untuned_choices
 from rudatune.tuning.select.shortlist import guess, narrow_by_other_keys
@@ -120,7 +121,7 @@ class Mode:
         """Whether a candidate that has not passed on this signature is checked in this call."""
         return True
 
-    def note_check(self, request: Request, seconds: Mapping[str, float], total: float) -> None:
+    def note_check(self, request: Request, checked: Checked, total: float) -> None:
         """A check has timed the reference and a candidate on one call."""
 
     def timing(self, request: Request, choice: Choice, answer: Answer) -> CallTiming | None:

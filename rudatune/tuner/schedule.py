@@ -79,7 +79,8 @@ class KeySchedule:
     checking: Retries = attrs.field(factory=lambda: Retries(3))
     scanning: Retries = attrs.field(factory=lambda: Retries(32))  # a GPU's constant arrays
     checks: int = 0  # of new signatures
-    check_seconds: float = 0.0  # of the latest
+    check_seconds: float = 0.0  # that the latest added to its call
+    check_runs: float = 0.0  # the time of its runs, of which one may have been the call's own
     race_pause: float = 0.0  # from the winner's own race, until the next second race may begin
     raced: set[str] = attrs.field(factory=set)  # the rivals of the second race that is under way
 

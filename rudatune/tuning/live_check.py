@@ -25,6 +25,10 @@ class Checked(NamedTuple):
     verdicts: dict[str, Verdict]
     seconds: dict[str, float]  # of the one run of the reference, and of the candidate that passed
 
+    @property
+    def refusals(self) -> set[str]:
+        return {name for name, verdict in self.verdicts.items() if verdict.is_a_refusal}
+
 
 def check_call(
     request: Request,

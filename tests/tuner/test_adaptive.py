@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from rudatune import Space, TunableSet, TuningError
-from rudatune.tuner.adaptive import budget, mode
+from rudatune.tuner.adaptive import budget, guesses
 from rudatune.tuner.hit import routes
 from tests.scripted import MS, Unwatched, refuse
 from tests.tuner.sized import SIZES, SizedLab, key_of, same
@@ -221,7 +221,7 @@ def test_refusals_pass_on_and_end_in_the_usual_error():
 def test_a_large_store_is_read_over_several_calls_and_nothing_is_predicted_meanwhile(
     monkeypatch, cache_dir
 ):
-    monkeypatch.setattr(mode, "RECORDS_PER_READ", 4)
+    monkeypatch.setattr(guesses, "RECORDS_PER_READ", 4)
     author, lab = SizedLab(), SizedLab(mode="adaptive", verify=False)
     author.tune_all(author.crossing())
     (cache_dir / "failures").rename(cache_dir / "other")  # as release 0.1 left it

@@ -46,7 +46,8 @@ class KeyUse:
     refused: set[str] = attrs.field(factory=set)
     prepared: dict[str, float] = attrs.field(factory=dict)  # with the time that each took
     first_runs: dict[str, float] = attrs.field(factory=dict)  # of those that a budget cut off
-    checked: dict[str, float] = attrs.field(factory=dict)  # time over the reference's, in a check
+    # Each one's time over the reference's, in a check. It is infinite for one that refused.
+    checked: dict[str, float] = attrs.field(factory=dict)
     copy_seconds: float = 0.0  # to copy and compare its inputs once
     answering: str = ""
     seconds: float = 0.0  # of a typical call of the one `answering`; 0 until it has been timed

@@ -11,8 +11,8 @@ from rudatune.interrupts import is_from_a_signal_handler
 from rudatune.results.prediction.predictor import Predictor
 from rudatune.results.request import Request
 from rudatune.tuner.adaptive.budget import PRIOR_GAIN, CheckEstimate, KeyUse, TuningBudget
+from rudatune.tuner.adaptive.own_times import CLEARLY_SLOWER
 
-CLEARLY_SLOWER = 2.0  # the calls of one key differ too, so a smaller ratio shows nothing
 REVIEW_GROWTH = 1.2  # of the number of results, from one guess for a key to the next
 REVIEW_SHARE = 0.02  # of a key's time, that guessing anew may take
 

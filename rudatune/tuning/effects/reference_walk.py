@@ -40,9 +40,9 @@ def walk_reference(fn: object, passed_over: set[int]) -> tuple[Reach, list[Node]
     It does not look into the values whose ids are `passed_over`.
     """
     kept = _kept.get(id(fn))
-    if kept and _state_of(kept.holders, kept.data) == kept.state:
-        if passed_over.isdisjoint(id(node.value) for node in kept.nodes):
-            return kept.reach.continued(passed_over), kept.data
+    is_current = kept and _state_of(kept.holders, kept.data) == kept.state
+    if kept and is_current and passed_over.isdisjoint(id(node.value) for node in kept.nodes):
+        return kept.reach.continued(passed_over), kept.data
     _kept.pop(id(fn), None)
     reach = Reach(passed_over)
     nodes = list(reach.of_reference(fn))
@@ -52,7 +52,9 @@ def walk_reference(fn: object, passed_over: set[int]) -> tuple[Reach, list[Node]
         if len(_kept) >= MOST_KEPT:
             _kept.clear()
         holders = _holders_of(nodes)
-        _kept[id(fn)] = _Walk(reach.continued(set()), nodes, data, holders, _state_of(holders, data))
+        _kept[id(fn)] = _Walk(
+            reach.continued(set()), nodes, data, holders, _state_of(holders, data)
+        )
     return reach, data
 
 

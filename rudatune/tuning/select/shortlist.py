@@ -26,16 +26,19 @@ class Prediction(NamedTuple):
     forecast: Forecast | None
 
 
-def guess(request: Request, predictor: Predictor, record: Record | None) -> Prediction:
+def guess(
+    request: Request, predictor: Predictor, record: Record | None, *, from_far: bool = False
+) -> Prediction:
     """The predicted candidates, then the reference, then the untuned choices.
 
-    `record` is the key's own, if it has one that lists only failures.
+    `record` is the key's own, if it has one that lists only failures. `from_far` allows a
+    prediction although no tuned key is near.
     """
     spec, banned = request.spec, predictor.banned
     reference = spec.reference.name
     untuned = [n for n in untuned_choices(request, record) if n == reference or n not in banned]
     forecast = predictor.forecast(request) if predictor.is_ready else None
-    if forecast is None or not forecast.is_near:
+    if forecast is None or not (from_far or forecast.is_near):
         return Prediction(tuple(untuned), (), forecast)
     ranked = (name for name in forecast.ranking() if name not in banned)
     if spec.heuristic is not None:  # what it leaves out may not even be valid for this key
