@@ -227,3 +227,50 @@ def test_a_large_store_is_read_over_several_calls_and_nothing_is_predicted_meanw
     (cache_dir / "failures").rename(cache_dir / "other")  # as release 0.1 left it
     tunables = lab.crossing()
     assert [lab.runs(tunables, 5000)[0] for _ in range(3)] == ["reference", "reference", "large"]
+
+
+def with_tuned_sizes(lab, sizes, **candidates):
+    """Each candidate is a function of the size that gives its time, or that and its function."""
+    tunables = TunableSet(key_of)
+    for name, how in candidates.items():
+        tunables = tunables.with_(lab.sized(name, *(how if isinstance(how, tuple) else (how,))))
+    for size in sizes:
+        lab.tune(tunables, size)
+    return tunables
+
+
+@pytest.mark.parametrize(("ms", "first_call"), [(1, ["reference", "fast"]), (7, ["reference"])])
+def test_far_from_every_tuned_key_only_a_guess_that_promises_much_is_checked(ms, first_call):
+    lab = SizedLab(mode="adaptive")
+    tunables = with_tuned_sizes(lab, [8, 16, 32], reference=lambda _: 10, fast=lambda _: ms)
+    call(lab, tunables, [20])  # which earns some credit
+    assert lab.runs(tunables, 1 << 20) == first_call
+
+
+def test_after_one_guess_has_proved_slow_on_a_key_no_other_is_checked_there():
+    lab = SizedLab(mode="adaptive")
+    rivals = {name: lambda size: 1 if size < 100 else 12 for name in "abc"}
+    tunables = with_tuned_sizes(lab, [16, 32, 64], reference=lambda _: 10, **rivals)
+    runs = [lab.runs(tunables, 128) for _ in range(12)]
+    assert [each for each in runs if each != ["reference"]] == [["reference", "a"]]
+
+
+def test_a_guess_that_refuses_in_its_check_does_not_hold_up_the_tuning():
+    lab = SizedLab(mode="adaptive")
+    tunables = with_tuned_sizes(
+        lab,
+        [16, 32, 64],
+        reference=lambda _: 10,
+        small=(lambda _: 4, lambda size: size if size < 100 else refuse()),
+        large=lambda size: 11 if size < 100 else 1,
+    )
+    call(lab, tunables, [128] * 300)
+    assert lab.lookup(tunables, 128).winner == "large"
+
+
+def test_a_sample_waits_until_its_share_covers_the_run_of_a_very_slow_reference():
+    lab = SizedLab(mode="adaptive")
+    tunables = with_tuned_sizes(lab, [16, 32, 64], reference=lambda _: 1000, fast=lambda _: 0.01)
+    lab.calls.clear()
+    call(lab, tunables, [128] * 500)
+    assert lab.calls.count("reference") == 2  # the first call, and the check

@@ -18,6 +18,8 @@ SURE_GAIN = 0.5  # a guess that should save this share is checked on a key's ver
 
 # The host's own work, in multiples of the shortest miss so far, which measures the host's speed.
 TUNING_COST, CHECK_COST = 100, 12
+# That work also brings reviews of this key and others, and all of it runs from a cold cache.
+OWN_WORK_FACTOR = 3
 BYTES_PER_MISS, ITEMS_PER_MISS = 100_000, 25  # that are copied and compared in that time
 COPIES_PER_TUNING, COPIES_PER_CHECK = 12, 2
 
@@ -182,11 +184,12 @@ class TuningBudget:
         return self._cost(use, (use.runs or self.usual_runs).least)
 
     def _cost(self, use: KeyUse, runs: float) -> float:
-        own_work = TUNING_COST * self.shortest_miss_seconds + COPIES_PER_TUNING * use.copy_seconds
+        own_work = OWN_WORK_FACTOR * TUNING_COST * self.shortest_miss_seconds
+        own_work += COPIES_PER_TUNING * use.copy_seconds
         return runs * use.seconds + use.compile_seconds + own_work
 
     def _check_cost(self, use: KeyUse, check: CheckEstimate) -> float:
-        own_work = max(CHECK_COST * self.shortest_miss_seconds, self._own_work)
+        own_work = OWN_WORK_FACTOR * max(CHECK_COST * self.shortest_miss_seconds, self._own_work)
         return check.runs * use.seconds + own_work + COPIES_PER_CHECK * check.copy_seconds
 
     def _payback(self, use: KeyUse) -> float:

@@ -57,6 +57,8 @@ class SizedTuning:
         if settings.preset == "fast":
             seconds = min(REFINE_SHARE * use.expected_seconds, self.policy.refine_seconds)
             self.policy = attrs.evolve(self.policy, refine_seconds=seconds, overtime=1)
+            if seconds < RUNS_PER_CANDIDATE * use.seconds:  # the second look will settle it
+                self.policy = attrs.evolve(self.policy, max_rounds=self.policy.min_rounds)
 
     def plan(self, is_enough: Callable[[Request], bool]) -> TuningPlan:
         """Its budget is the credit that is left, or the setting `budget` if that is less."""
@@ -101,13 +103,15 @@ class SizedTuning:
         """Returns the first candidates that will run, and notes their cost in the key's use."""
         use, reference = self.use, self.request.spec.reference
         narrow(selection, self.request, self._predictor, guessed=use.answering)
-        # One that has run for this key, or is as slow as predicted, was not held up by a compile.
+        # A compile did not hold up one that is known to need none, or is as slow as predicted.
         long_run = LONG_RUN * self._budget.shortest_miss_seconds
         predicted = self._forecast.slowdowns if self._forecast else {}
         slow = [name for name in predicted if self._slowdown_of(name) > PREDICTED_SLOW]
+        known = filter(None, map(self.request.spec.find, predicted))
+        ready = [each.name for each in known if not self._predictor.needs_compile(each)]
         selection.first_run_counts_from = {
             **dict.fromkeys(slow, long_run + PREDICTED_SLOW * use.seconds),
-            **dict.fromkeys([*use.times, *use.first_runs], long_run),
+            **dict.fromkeys([*use.times, *use.first_runs, *ready], long_run),
         }
 
         rivals = {each.name: each for each in selection.listed}
