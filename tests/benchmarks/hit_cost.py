@@ -27,6 +27,7 @@ STATEMENTS = {
     "Triton": "triton.run(x, y, z, m, n, k)",
     "execute": "tuner.execute(device, tunables, (a, b, c, m, n, k))",
     "execute, verify=False": "trusting.execute(device, tunables, (a, b, c, m, n, k))",
+    "the same, once settled": "trusting.execute(device, settled, (a, b, c, m, n, k))",
     "execute, reference wins": "tuner.execute(device, reference_wins, (a, b, c, m, n, k))",
     "only the arrays' layouts": "; ".join(f"{x}.shape; {x}.strides; {x}.dtype" for x in "abc")
     + "; kernel(a, b, c, m, n, k)",
@@ -52,6 +53,12 @@ def plain(a, b, c, m, n, k):
 def reference(a, b, c, m, n, k):
     """Slower, but a close rival: so each call reads its signature, and counts to the next race."""
     for _ in range(60):
+        pass
+
+
+def no_rival(a, b, c, m, n, k):
+    """Too slow to be raced again, which leaves the route of any decision that has settled."""
+    for _ in range(6000):
         pass
 
 
@@ -95,6 +102,9 @@ def warm_timers():
         "reference_wins": TunableSet(key, name="other")
         .with_(Tunable("a", plain))
         .with_(Tunable("b", reference)),
+        "settled": TunableSet(key, name="settled")
+        .with_(Tunable("a", no_rival))
+        .with_(Tunable("b", plain)),
         "with_key": decorated(key=key),
         "with_default_key": decorated(),
     }
