@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,7 @@ import torch
 from rudatune import torch_internals
 from rudatune.devices.arrays import adapter_for
 from rudatune.devices.arrays.torch_arrays import TORCH_CPU, TORCH_CUDA
+from rudatune.kernels.cpu.huge_pages import LARGE_BYTES, ask_for_huge_pages
 from rudatune.kernels.tasks import ITEMSIZE, ConvTask, Layout
 
 PLAIN_TYPES = frozenset([torch.Tensor, torch.nn.Parameter])
@@ -52,9 +54,14 @@ def allocator(layout: Layout, dtype_name: str) -> Callable[[Any, int], Any]:
     shape, dtype = layout.shape, getattr(torch, dtype_name)
     strides = tuple(step // ITEMSIZE[dtype_name] for step in layout.strides)
 
+    size = math.prod(shape) * ITEMSIZE[dtype_name]
+
     def allocate(like: Any, stream: int) -> Any:
         if like.is_cpu and _empty_on_cpu is not None:
-            return _empty_on_cpu(shape, strides, dtype)
+            result = _empty_on_cpu(shape, strides, dtype)
+            if size >= LARGE_BYTES:
+                ask_for_huge_pages(result.data_ptr(), size)
+            return result
         with TORCH_CUDA.on_stream(like, stream) if like.is_cuda else contextlib.nullcontext():
             return resolved(like.new_empty_strided(shape, strides), "a tensor made in this mode")
 
