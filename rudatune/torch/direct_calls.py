@@ -43,9 +43,10 @@ def goes_to_pytorch(kind: object) -> bool:
     if countdown is None or generation != _routes.generation:
         return False
     countdown.left -= 1
-    if countdown.left < 0:
-        _known.pop(kind, None)
-    return countdown.left >= 0
+    if countdown.left >= 0 or countdown.is_put_off():
+        return True
+    _known.pop(kind, None)
+    return False
 
 
 def note_winner(kind: object, checked: CheckedArguments) -> None:

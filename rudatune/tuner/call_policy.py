@@ -34,6 +34,8 @@ class CallPolicy:
         self._request, self._schedule = trials.request, trials.schedule
         self._refused: set[str] = set()
         self._has_run_trials = False
+        self._clock = self._request.device._backend.now
+        self._started = self._clock()
         self.choice = choose(self._request)
 
     def tune_and_check(self) -> Answer:
@@ -63,7 +65,9 @@ class CallPolicy:
             if not self._trials.obstacle and self._is_unsettled():
                 has_sampled |= self._trials.race_again()
             self.choice = self._choose(self._request)
-            answer = self._answer()
+            answer, real_run = self._answer(), self._trials.real_run
+            seconds = self._clock() - self._started - real_run.seconds * real_run.counts
+            budget_for(self._request.device).pause_after(seconds)
         sampling.start_gap(after_a_sample=has_sampled)
         if self._trials.obstacle and answer.has_passed:  # nothing speaks for it on this call
             return Answer(names=self._mode.untuned(self._request, self.choice), is_kept=False)
@@ -79,6 +83,7 @@ class CallPolicy:
             countdown = schedule.checking
         elif timing is None and mode.runs_trials and choice.is_to_be_tuned:
             countdown = schedule.tuning
+        schedule.sampling.is_urgent = isinstance(choice, Follow) and choice.result.record.disturbed
         constant = answer.constant
         if isinstance(choice, Follow) and self._reads_constants():
             constant = tuple(dict.fromkeys([*constant, *choice.result.record.constant]))

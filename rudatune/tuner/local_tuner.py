@@ -196,7 +196,7 @@ class LocalTuner:
             fn = hit = countdown = None
         if countdown is not None and not ("torch._dynamo" in _modules and is_compiling()):
             countdown.left = left = countdown.left - 1
-            if left < 0:
+            if left < 0 and not countdown.is_put_off():
                 fn = None
         elif hit is not None and not ("torch._dynamo" in _modules and is_compiling()):
             if (result := hit(inputs, stream)) is not MISS:

@@ -20,7 +20,7 @@ from rudatune.tuner.hit.routes import Routes
 from rudatune.tuner.key_watch import KeyWatch
 from rudatune.tuner.locked_tuning import LockedTunings
 from rudatune.tuner.passes import answer_for, answer_while_tracing
-from rudatune.tuner.schedule import MAX_KEYS, KeySchedule, put_within
+from rudatune.tuner.schedule import MAX_KEYS, KeySchedule, Sampling, put_within
 
 MODES: dict[str, type[modes.Mode]] = {
     "tune": modes.Mode,
@@ -105,7 +105,8 @@ class MissPath:
 
     def _trials_for(self, request: Request) -> CallTrials:
         if (schedule := self._schedules.get(request.address)) is None:
-            schedule = put_within(self._schedules, request.address, KeySchedule(), MAX_KEYS)
+            schedule = KeySchedule(Sampling(request.device))
+            put_within(self._schedules, request.address, schedule, MAX_KEYS)
         return CallTrials(
             request=request,
             schedule=schedule,

@@ -32,6 +32,10 @@ class Countdown:
     def __init__(self, left: int = 0) -> None:
         self.left = left
 
+    def is_put_off(self) -> bool:
+        """Asked once `left` is below zero: whether the call may stay on the hit path after all."""
+        return False
+
 
 class Retries(Countdown):
     """The first few tries follow one another. After those, the pauses between them double."""
@@ -55,16 +59,23 @@ class Retries(Countdown):
 class Sampling(Countdown):
     """The gap doubles after each sample, and grows a little after one that could not be taken."""
 
-    __slots__ = ("_gap",)
+    __slots__ = ("_device", "_gap", "is_urgent")
 
-    def __init__(self) -> None:
+    def __init__(self, device: Device) -> None:
         super().__init__(FIRST_GAP)
-        self._gap = FIRST_GAP
+        self._device, self._gap = device, FIRST_GAP
+        self.is_urgent = False  # so it waits for no pause, only for the credit
+
+    def is_put_off(self) -> bool:
+        if self.is_urgent or not budget_for(self._device).is_paused:
+            return False
+        self.left = self._gap // 16
+        return True
 
     def is_due(self) -> bool:
         """Counts this call."""
         self.left -= 1
-        return self.left < 0
+        return self.left < 0 and not self.is_put_off()
 
     def start_gap(self, *, after_a_sample: bool) -> None:
         self.left = self._gap = self._gap * (8 if after_a_sample else 5) // 4
@@ -74,7 +85,7 @@ class Sampling(Countdown):
 class KeySchedule:
     """What this process remembers about one key's trials."""
 
-    sampling: Sampling = attrs.field(factory=Sampling)
+    sampling: Sampling
     tuning: Retries = attrs.field(factory=lambda: Retries(3))
     checking: Retries = attrs.field(factory=lambda: Retries(3))
     scanning: Retries = attrs.field(factory=lambda: Retries(32))  # a GPU's constant arrays
@@ -90,6 +101,7 @@ class SamplingBudget:
 
     def __init__(self, clock: Callable[[], float], started: float) -> None:
         self._clock, self._started, self._spent = clock, started, 0.0
+        self._paused_until = started
 
     @property
     def credit(self) -> float:
@@ -97,6 +109,14 @@ class SamplingBudget:
 
     def spend(self, seconds: float) -> None:
         self._spent += seconds
+
+    @property
+    def is_paused(self) -> bool:
+        return self._clock() < self._paused_until
+
+    def pause_after(self, seconds: float) -> None:
+        """Else all of a model's layers would spend the credit of a long start-up in a few steps."""
+        self._paused_until = self._clock() + seconds / SAMPLING_SHARE
 
 
 def budget_for(device: Device) -> SamplingBudget:

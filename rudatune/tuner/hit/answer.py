@@ -73,7 +73,7 @@ class Caller:
         answer = self.answer
         if answer.countdown is not None:
             answer.countdown.left -= 1
-            if answer.countdown.left < 0:
+            if answer.countdown.left < 0 and not answer.countdown.is_put_off():
                 return MISS
         if answer.timing is not None and answer.timing.needs_review():
             return MISS

@@ -44,7 +44,7 @@ def hit(inputs, stream):
     if fn is None:
         return otherwise(signature, inputs, stream)
     countdown.left = left = countdown.left - 1
-    if left < 0:
+    if left < 0 and not countdown.is_put_off():
         return _rt_MISS
     try:
         return fn({arguments})
