@@ -1,60 +1,86 @@
-"""The kinds of call that PyTorch's kernel has won, which go straight to it.
+"""The kinds of call of which PyTorch's kernels have won every pass. Those go straight to it.
 
-Between a model's layers Python runs from a cold cache, and the usual steps to a candidate would
-add a tenth to a small layer. PyTorch is right on any arguments, so fewer steps can tell them apart.
+Between a model's layers Python runs from a cold cache. The usual steps to a candidate would add a
+tenth to a small layer, and a backward pass in Python as much again. PyTorch is right on any
+arguments, so fewer steps can tell them apart.
 """
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from rudatune.kernels.tasks import ConvPass
 from rudatune.ops import TUNER
 from rudatune.ops.dispatch import CheckedArguments
 from rudatune.ops.torch_candidate import is_the_plain_layer
 from rudatune.tuner.schedule import MAX_KEYS, Countdown, put_within
 
+TO_PYTORCH = object()
+
 _routes = TUNER._routes
 _UNKNOWN = -1, None
 
-# By kind of call: the routes' generation, and if PyTorch won, the calls until the tuner needs one.
-_known: dict[object, tuple[int, Countdown | None]] = {}
+# By kind of call: the routes' generation and, if PyTorch won, the countdowns of its passes' routes.
+_known: dict[object, tuple[int, tuple[Countdown, ...] | None]] = {}
+# By pass, and by the input's shape, the weight's shape, the dtype and the geometry.
+_passes: dict[tuple[ConvPass, object], CheckedArguments] = {}
 
 
-def kind_of_call(x: Any, weight: Any, options: object) -> object:
-    """`None` unless it is inference."""
-    if type(x) is not Tensor or torch.is_grad_enabled():
+def kind_of_call(x: Any, weight: Any, layer: object) -> object:
+    """`TO_PYTORCH`; or else the kind to give to `note_winners`, or `None` if that is needless.
+
+    `layer` stands for the weight's shape and the options.
+    """
+    if type(x) is not Tensor:
         return None
     try:
-        state = x.is_cpu, torch.get_num_threads(), torch.is_autocast_enabled("cpu")
-        return x.shape, x.stride(), x.dtype, weight.shape, options, state
-    except (RuntimeError, AttributeError):  # a nested tensor, or no tensor
+        kind = (
+            x.shape,
+            x.stride(),
+            dtype := x.dtype,
+            x.is_cpu,
+            layer,
+            torch.is_grad_enabled() and (x.requires_grad, weight.requires_grad),
+            torch.get_num_threads(),
+            dtype is torch.float32 and torch.is_autocast_enabled("cpu"),
+        )
+        generation, countdowns = _known.get(kind, _UNKNOWN)
+    except (RuntimeError, AttributeError, TypeError):  # nested, no tensor, or an option is a list
         return None
+    if generation != _routes.generation:
+        return kind
+    if countdowns is None:
+        return None
+    for countdown in countdowns:
+        countdown.left -= 1
+        if countdown.left < 0 and not countdown.is_put_off():  # the tuner needs to see a call
+            _known.pop(kind, None)
+            return None
+    return TO_PYTORCH
 
 
-def goes_to_pytorch(kind: object) -> bool:
-    try:
-        generation, countdown = _known.get(kind, _UNKNOWN)
-    except TypeError:  # an option is a list
-        return False
-    if countdown is None or generation != _routes.generation:
-        return False
-    countdown.left -= 1
-    if countdown.left >= 0 or countdown.is_put_off():
-        return True
-    _known.pop(kind, None)
-    return False
+def note_pass(conv_pass: ConvPass, layer: object, checked: CheckedArguments) -> None:
+    put_within(_passes, (conv_pass, layer), checked, MAX_KEYS)
 
 
-def note_winner(kind: object, checked: CheckedArguments) -> None:
-    """After a call that the tuner has answered."""
-    generation = _routes.generation
-    if kind is None or _known.get(kind, _UNKNOWN)[0] == generation:
-        return
-    if answer := _routes.plain_answer(checked.tunables, checked.device, checked.key):
-        has_won = answer.names[0] == "torch" and is_the_plain_layer(checked.task)
-        countdown = (answer.countdown or Countdown(sys.maxsize)) if has_won else None
-        put_within(_known, kind, (generation, countdown), MAX_KEYS)
+def note_winners(kind: object, x: Tensor, weight: Tensor, geometry: object) -> None:
+    """After a forward pass. Nothing is noted until its backward passes have been answered too."""
+    generation, layer = _routes.generation, (x.shape, weight.shape, x.dtype, geometry)
+    needed: list[ConvPass] = ["forward"]
+    if torch.is_grad_enabled():
+        needed += ["dgrad"] if x.requires_grad else []
+        needed += ["wgrad"] if weight.requires_grad else []
+    countdowns = []
+    for conv_pass in needed:
+        checked = _passes.get((conv_pass, layer))
+        answer = checked and _routes.plain_answer(checked.tunables, checked.device, checked.key)
+        if not (checked and answer):
+            return
+        if answer.names[0] != "torch" or not (x.is_cpu and is_the_plain_layer(checked.task)):
+            put_within(_known, kind, (generation, None), MAX_KEYS)
+            return
+        countdowns.append(answer.countdown)
+    put_within(_known, kind, (generation, tuple(filter(None, countdowns))), MAX_KEYS)

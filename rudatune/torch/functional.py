@@ -19,10 +19,10 @@ from rudatune import NotTuned, torch_internals
 from rudatune.ops.dispatch import CheckedArguments
 from rudatune.ops.operands import Traits
 from rudatune.ops.tensors import PLAIN_TYPES, describe_plain
-from rudatune.torch.direct_calls import goes_to_pytorch, kind_of_call, note_winner
+from rudatune.torch.direct_calls import TO_PYTORCH, kind_of_call, note_winners
 from rudatune.torch.geometry import Outline, forward_geometry, transposed_geometry
 from rudatune.torch.operators import apply_pass, is_eager, needs_grad
-from rudatune.torch.passes import check_layer, execute
+from rudatune.torch.passes import Geometry, check_layer, execute
 from rudatune.torch_internals import (
     has_dispatch_mode,
     has_interceptor,
@@ -31,11 +31,12 @@ from rudatune.torch_internals import (
 )
 
 PerAxis = int | Sequence[int]
+_UsualCall = tuple[CheckedArguments, Geometry]
 
 _TYPES = (Tensor, torch.nn.Parameter, *torch_internals.tracer_tensor_types())
 _DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 _HAS_CUDA_KERNELS = bool(torch.version.cuda and importlib.util.find_spec("numba_cuda"))
-_THEIRS = functional.conv1d, functional.conv2d, functional.conv3d
+THEIRS = functional.conv1d, functional.conv2d, functional.conv3d
 _THEIRS_TRANSPOSED = (
     functional.conv_transpose1d,
     functional.conv_transpose2d,
@@ -137,22 +138,34 @@ def conv3d(
 
 def convolve(axes: int, x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
     """`options` are the stride, padding, dilation and groups."""
-    if not torch.compiler.is_compiling():
-        if goes_to_pytorch(kind := kind_of_call(x, weight, options)):
-            return _THEIRS[axes - 1](x, weight, bias, *options)
-        if checked := _usual_call(axes, x, weight, bias, options):
-            try:
-                y = execute(checked, x, weight, None if bias is None else (bias, None))
-                note_winner(kind, checked)
-                return y
-            except NotTuned:  # `run_pass` looks further
-                pass
+    kind = None
+    if not torch.compiler.is_dynamo_compiling() and type(weight) in PLAIN_TYPES:
+        kind = None if weight.is_nested else kind_of_call(x, weight, (weight.shape, options))
+    if kind is TO_PYTORCH:
+        return THEIRS[axes - 1](x, weight, bias, *options)
+    return convolve_tuned(kind, axes, x, weight, bias, options)
+
+
+def convolve_tuned(
+    kind: object, axes: int, x: Tensor, weight: Tensor, bias: Tensor | None, options: Any
+) -> Tensor:
+    """`kind` is what `kind_of_call` gave."""
+    if not torch.compiler.is_compiling() and (usual := _usual_call(axes, x, weight, bias, options)):
+        try:
+            y = execute(usual[0], x, weight, None if bias is None else (bias, None))
+            if kind is not None:
+                note_winners(kind, x, weight, usual[1])
+            return y
+        except NotTuned:  # `run_pass` looks further
+            pass
     if tensors := _operands(axes, x, weight, bias):
         a, b, addend = tensors
         if geometry := _described(forward_geometry, *tensors, options):
             y = apply_pass("forward", a, b, addend, geometry)
+            if kind is not None:
+                note_winners(kind, a, b, geometry)
             return y if x.dim() == a.dim() else y.squeeze(0)
-    return _THEIRS[axes - 1](x, weight, bias, *options)
+    return THEIRS[axes - 1](x, weight, bias, *options)
 
 
 def convolve_transposed(
@@ -169,7 +182,7 @@ def convolve_transposed(
     return _THEIRS_TRANSPOSED[axes - 1](x, weight, bias, *options)
 
 
-def _usual_call(axes: int, x: Any, weight: Any, bias: Any, options: Any) -> CheckedArguments | None:
+def _usual_call(axes: int, x: Any, weight: Any, bias: Any, options: Any) -> _UsualCall | None:
     """For inference on the CPU with nothing to cast or copy, in as few steps as can be."""
     if (
         type(x) not in PLAIN_TYPES
@@ -188,7 +201,7 @@ def _usual_call(axes: int, x: Any, weight: Any, bias: Any, options: Any) -> Chec
 
 
 @functools.lru_cache(maxsize=256)
-def _check_usual_call(axes: int, traits: tuple[Any, ...], options: Any) -> CheckedArguments | None:
+def _check_usual_call(axes: int, traits: tuple[Any, ...], options: Any) -> _UsualCall | None:
     """The bias's traits are `False` if there is none."""
     if None in traits:
         return None
@@ -204,7 +217,8 @@ def _check_usual_call(axes: int, traits: tuple[Any, ...], options: Any) -> Check
         is_last = each.strides[1] == 1
         if not (is_last if geometry.channels_last else each.layout.is_contiguous(x.dtype.itemsize)):
             return None
-    return check_layer("forward", (*traits[:2], traits[2] or None, None), (), geometry, False)
+    operands = *traits[:2], traits[2] or None, None
+    return check_layer("forward", operands, (), geometry, False), geometry
 
 
 if hasattr(os, "register_at_fork"):  # a child may not be able to run the candidate `torch`

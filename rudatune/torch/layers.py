@@ -6,13 +6,16 @@ that looks at a layer's type go on working.
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
-from rudatune.torch.functional import convolve, convolve_transposed
+from rudatune.torch.direct_calls import TO_PYTORCH, kind_of_call
+from rudatune.torch.functional import THEIRS, convolve, convolve_transposed, convolve_tuned
 from rudatune.torch_internals import CONV_METHOD, REPLICATE_METHOD, output_padding, padding_for_pad
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -22,6 +25,7 @@ _KINDS = {
     CONV_METHOD: (nn.Conv1d, nn.Conv2d, nn.Conv3d),
     "forward": (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
 }
+_serials = itertools.count()
 
 
 def convert(model: Model) -> Model:
@@ -59,7 +63,7 @@ def convert(model: Model) -> Model:
 def revert(model: nn.Module) -> None:
     """Undoes `convert`."""
     for layer in model.modules():
-        for name in [name for name, value in vars(layer).items() if type(value) is _Method]:
+        for name in [name for name, value in vars(layer).items() if isinstance(value, _Method)]:
             del vars(layer)[name]
 
 
@@ -76,12 +80,33 @@ class _Method:
         return self.function(layer, *self.bound, *args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Method, (self.function, self.layer(), *self.bound)
+        return type(self), (self.function, self.layer(), *self.bound)
+
+
+class _ConvMethod(_Method):
+    """It does the first steps of `convolve` itself, since each frame costs a small layer 1%."""
+
+    def __init__(self, function: Callable[..., Any], layer: Any) -> None:
+        super().__init__(function, layer)
+        self.serial = next(_serials)
+
+    def __call__(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        layer = self.layer()
+        if layer is None or layer.padding_mode != "zeros" or is_dynamo_compiling():
+            return super().__call__(input, weight, bias)
+        stride, padding, dilation = layer.stride, layer.padding, layer.dilation
+        kind, axes = kind_of_call(input, weight, self.serial), len(layer.kernel_size)
+        if kind is TO_PYTORCH:
+            return THEIRS[axes - 1](input, weight, bias, stride, padding, dilation, layer.groups)
+        options = stride, padding, dilation, layer.groups
+        return convolve_tuned(kind, axes, input, weight, bias, options)
 
 
 def _install(layer: Any, method: str) -> None:
-    replacement = _forward_transposed if method == "forward" else _conv_forward
-    vars(layer)[method] = _Method(replacement, layer)
+    if method == "forward":
+        vars(layer)[method] = _Method(_forward_transposed, layer)
+    else:
+        vars(layer)[method] = _ConvMethod(_conv_forward, layer)
     vars(layer)[REPLICATE_METHOD] = _Method(_replicate, layer, method)
     vars(layer)["__reduce_ex__"] = _Method(_reduce, layer, method)
 
@@ -92,7 +117,7 @@ def _reduce(layer: Any, method: str, protocol: int) -> tuple[Any, ...]:
     reduced: tuple[Any, ...] = kind.__reduce_ex__(layer, max(protocol, 2))
     if reduced[1] != (kind,) or len(reduced) < 3 or type(reduced[2]) is not dict:
         return reduced  # a subclass has its own way
-    state = {name: value for name, value in reduced[2].items() if type(value) is not _Method}
+    state = {name: value for name, value in reduced[2].items() if not isinstance(value, _Method)}
     return _new_converted, (kind, method), state, *reduced[3:]
 
 

@@ -22,6 +22,7 @@ from rudatune.ops.dispatch import CheckedArguments
 from rudatune.ops.epilogue import UNFUSED, Fusion
 from rudatune.ops.operands import PlainTraits, operand
 from rudatune.ops.sets import with_torch_as_reference
+from rudatune.torch.direct_calls import note_pass
 
 Sizes = Sequence[int]
 
@@ -112,9 +113,13 @@ def check_layer(
     )
     padding = list(zip(geometry.padding[::2], geometry.padding[1::2], strict=True))
     options = ConvOptions(geometry.stride, padding, geometry.dilation, geometry.groups)
-    if geometry.channels_last:
-        return check_traits(conv_pass, last, moved(shape), options, tf32, fusion, "channels_last")
-    return check_traits(conv_pass, last, moved(shape), options, tf32, fusion, "channels_first")
+    layout: Any = "channels_last" if geometry.channels_last else "channels_first"
+    checked = check_traits(conv_pass, last, moved(shape), options, tf32, fusion, layout)
+    if fusion == UNFUSED and traits[0] and traits[1]:
+        first, second, dtype = traits[0][0], traits[1][0], traits[0][4]
+        shapes = shape if conv_pass == "dgrad" else first, shape if conv_pass == "wgrad" else second
+        note_pass(conv_pass, (*shapes, dtype, geometry), checked)
+    return checked
 
 
 if hasattr(os, "register_at_fork"):  # a child may not be able to run the candidate `torch`

@@ -180,6 +180,60 @@ def test_the_rival_is_pytorchs_own_call_on_the_callers_tensors(monkeypatch):
     assert list(map(id, seen)) == list(map(id, [x, layer.weight, layer.bias, y]))
 
 
+def pin_passes(layer, x, **winners):
+    """Runs a training step untuned, and pins a winner for each of its passes."""
+    execute = ops.TUNER.execute
+
+    def pinning(device, tunables, inputs, **options):
+        ops.TUNER.pin(device, tunables, inputs, winners.get(inputs[-2].conv_pass, "torch"))
+        return execute(device, tunables, inputs, **options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ops.TUNER, "execute", pinning)
+        output_and_gradients(layer, x)
+
+
+@pytest.mark.parametrize("functional", [False, True])
+@pytest.mark.parametrize("ours_wins", [None, "forward", "dgrad", "wgrad"])
+def test_a_layer_is_left_to_pytorch_only_where_that_has_won_every_pass(
+    ours_wins, functional, passes
+):
+    theirs, x = nn.Conv2d(4, 6, 3), torch.randn(2, 4, 5, 5)
+    ours = convert(copy.deepcopy(theirs))
+    if functional:
+        ours.forward = lambda x: conv2d(x, ours.weight, ours.bias)
+    with rudatune.configure(mode="frozen"):
+        pin_passes(ours, x, **{ours_wins or "none": "fallback"})
+        for _ in range(2):
+            output_and_gradients(ours, x)
+        passes.clear()
+        results = zip(output_and_gradients(ours, x), output_and_gradients(theirs, x), strict=True)
+        for got, want in results:
+            assert_same(got, want)
+        assert passes == (["forward", "dgrad", "wgrad"] if ours_wins else [])
+        with torch.no_grad():
+            ours(x)
+            passes.clear()
+            ours(x)
+            assert passes == ["forward"] * (ours_wins == "forward")
+            passes.clear()
+            ours(last(x))  # another kind of call
+            assert passes == ["forward"]
+
+
+def test_a_layer_that_was_left_to_pytorch_follows_a_new_winner(passes):
+    layer, x = convert(nn.Conv2d(4, 6, 3)), torch.randn(2, 4, 5, 5)
+    with rudatune.configure(mode="frozen"):
+        pin_passes(layer, x)
+        for _ in range(2):
+            output_and_gradients(layer, x)
+        ops.TUNER.clear()
+        pin_passes(layer, x, wgrad="fallback")
+        passes.clear()
+        output_and_gradients(layer, x)
+    assert passes == ["forward", "dgrad", "wgrad"]
+
+
 def test_under_the_deterministic_flag_pytorch_answers_unless_a_winner_is_pinned(request):
     theirs, x = last(nn.Conv2d(16, 16, 3, bias=False)), last(torch.randn(2, 16, 9, 9))
     ours, before = convert(copy.deepcopy(theirs)), ops.TUNER.stats.tunings

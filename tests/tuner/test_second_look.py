@@ -136,3 +136,20 @@ def test_a_prediction_reads_a_sample_of_a_large_store_and_all_its_failures(
         counts.clear()
         assert lab.runs(candidates(lab), 2000) == ["large"]
         assert (len(counts) > 100) == (is_first and not has_index)
+
+
+def test_the_credit_of_a_long_start_up_is_not_spent_by_many_keys_at_once():
+    lab = Lab(verify=False)
+    tunables = lab.set_of(TunableSet(lambda layer: layer), a=(1, abs), b=(1.5, abs))
+
+    def step():
+        started = lab.device.now
+        for layer in range(30):
+            lab.execute(tunables, layer)
+        return lab.device.now - started
+
+    step()
+    lab.device.spend(1000)
+    steps = [step() for _ in range(300)]
+    assert max(steps) < 2 * min(steps)
+    assert 1.005 < sum(steps) / (300 * min(steps)) < 1.025

@@ -69,7 +69,7 @@ def _holds_only_references(node: Node) -> bool:
 def _holders_of(nodes: list[Node]) -> list[Any]:
     """A wrapper counts only by its attributes and keywords, since it may also hold a cache."""
     opened = [n.value for n in nodes if n.parts is not None or isinstance(n.value, ModuleType)]
-    found = [each for each in opened if isinstance(each, _CODE | dict | list)]
+    found: list[Any] = [each for each in opened if isinstance(each, _CODE | dict | list)]
     found += [base for each in found if isinstance(each, type) for base in each.__mro__]
     found += [each for each in gc.get_referents(*found) if type(each) in (dict, tuple)]
     found += [vars(each) for each in opened if type(getattr(each, "__dict__", None)) is dict]
