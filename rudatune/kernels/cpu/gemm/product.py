@@ -39,6 +39,7 @@ from rudatune.kernels.cpu.parallel.scratch import lay_out
 
 ROWS_PER_ITEM = 1536  # enough to pay for packing b, and few enough to stay in the last cache
 FEW_ROWS = 256
+FEW_ROWS_FOR_PANELS = 2048
 PACKED_A_BYTES = 1 << 20
 ALL_PACKED_A_BYTES = 16 << 20  # over the threads
 MAX_CHAIN = 1024  # blocks added one after another; more would let rounding errors grow
@@ -100,7 +101,7 @@ def cache_blocks(products: Sequence[Product], tile: Tile, host: Host) -> BlockSi
     if (rows := products[0].out.rows) <= FEW_ROWS and products[0].b_order == K_IN_ROWS:
         # Long rows stream best, and the next block must fit in the cache with this one.
         elements, depth = elements // 4, min(depth, max(rows, 64))
-    if rows <= FEW_ROWS and products[0].b_order == K_IN_PANELS:
+    if rows <= FEW_ROWS_FOR_PANELS and products[0].b_order == K_IN_PANELS:
         # The weights come from memory. Small blocks leave little that cannot be prefetched, which
         # also needs each block to lie within one tap.
         elements, a = elements // 4, products[0].a

@@ -147,6 +147,10 @@ class _Planner:
         )
         tile_bytes = self.products * (self.depth + COLUMN_BLOCK) * self.itemsize
         max_tiles = TILES_WITH_KEPT_FILTERS if keeps_filters else TILES_PER_FILTER_TRANSFORM
+        if keeps_filters and self.panels:
+            # Filters that fit in the L2 cache should stay there, and others be read less often.
+            fits = filter_bytes <= self.host.l2_bytes // 2
+            max_tiles = max_tiles // 2 if fits else max_tiles * 2
         max_tiles = min(max_tiles, self.thread_bytes // 2 // tile_bytes)
         tiles = even_block(max(count for _, count in parts[1]), max_tiles, tile.rows)
         # Shallow blocks keep the transformed filters in the L2 cache, but pass over the sums more
