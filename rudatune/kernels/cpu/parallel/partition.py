@@ -12,7 +12,7 @@ ITEMS_PER_THREAD = 8  # enough that a slow thread delays the others only briefly
 SMALL_LOSS = 0.02
 MAX_THREADS = 256
 WORK_PER_THREAD = 400_000  # vector multiply-adds that take as long as waking a thread
-OPENMP_ADVANTAGE = 10  # its threads spin between calls, and so start this much sooner
+OPENMP_ADVANTAGE = 30  # its threads spin between calls, and so start this much sooner
 
 Span = tuple[int, int]  # the first, and how many
 
