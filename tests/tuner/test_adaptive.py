@@ -5,6 +5,7 @@ import pytest
 
 from rudatune import Space, TunableSet, TuningError
 from rudatune.tuner.adaptive import budget, guesses
+from rudatune.tuner.adaptive.timed_calls import note_call
 from rudatune.tuner.hit import routes
 from tests.scripted import MS, Unwatched, refuse
 from tests.tuner.sized import SIZES, SizedLab, key_of, same
@@ -274,3 +275,18 @@ def test_a_sample_waits_until_its_share_covers_the_run_of_a_very_slow_reference(
     lab.calls.clear()
     call(lab, tunables, [128] * 500)
     assert lab.calls.count("reference") == 2  # the first call, and the check
+
+
+def test_the_tuners_own_work_counts_for_more_among_many_keys_but_not_for_one():
+    def calls_until_tuned(other_keys):
+        tuning_budget = budget.TuningBudget()
+        tuning_budget.pay_for_a_miss(0.5 * MS, is_new=True)
+        for key in range(other_keys):
+            tuning_budget.use_of(key)
+        use = tuning_budget.use_of("often")
+        use.gain = budget.PRIOR_GAIN
+        while not tuning_budget.should_tune(use):
+            note_call(tuning_budget, use, 0.1, 2 * MS)
+        return use.calls
+
+    assert calls_until_tuned(0) < 400 < 1000 < calls_until_tuned(300)

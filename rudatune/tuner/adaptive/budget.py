@@ -18,8 +18,8 @@ SURE_GAIN = 0.5  # a guess that should save this share is checked on a key's ver
 
 # The host's own work, in multiples of the shortest miss so far, which measures the host's speed.
 TUNING_COST, CHECK_COST = 100, 12
-# That work also brings reviews of this key and others, and all of it runs from a cold cache.
-OWN_WORK_FACTOR = 5
+# Among many keys that work runs from a cold cache, and its results bring reviews of the others.
+KEYS_PER_OWN_WORK, MOST_OWN_WORK = 50, 5
 BYTES_PER_MISS, ITEMS_PER_MISS = 100_000, 25  # that are copied and compared in that time
 COPIES_PER_TUNING, COPIES_PER_CHECK = 12, 2
 
@@ -180,16 +180,22 @@ class TuningBudget:
             credit = max(credit - self._least_cost(best), SMALL_SHARE * credit)
         return self._least_cost(use) <= credit
 
+    @property
+    def _own_work_factor(self) -> float:
+        return min(1 + len(self._uses) / KEYS_PER_OWN_WORK, MOST_OWN_WORK)
+
     def _least_cost(self, use: KeyUse) -> float:
         return self._cost(use, (use.runs or self.usual_runs).least)
 
     def _cost(self, use: KeyUse, runs: float) -> float:
-        own_work = OWN_WORK_FACTOR * TUNING_COST * self.shortest_miss_seconds
+        own_work = self._own_work_factor * TUNING_COST * self.shortest_miss_seconds
         own_work += COPIES_PER_TUNING * use.copy_seconds
         return runs * use.seconds + use.compile_seconds + own_work
 
     def _check_cost(self, use: KeyUse, check: CheckEstimate) -> float:
-        own_work = OWN_WORK_FACTOR * max(CHECK_COST * self.shortest_miss_seconds, self._own_work)
+        own_work = self._own_work_factor * max(
+            CHECK_COST * self.shortest_miss_seconds, self._own_work
+        )
         return check.runs * use.seconds + own_work + COPIES_PER_CHECK * check.copy_seconds
 
     def _payback(self, use: KeyUse) -> float:
