@@ -17,7 +17,7 @@ import time
 import numpy as np
 import scipy.signal
 
-from rudatune import LocalTuner, Tunable, TunableSet, anchor
+from rudatune import LocalTuner, Tunable, TunableSet, anchor, configure
 
 CALLS = 600
 BLOCK = 60  # calls; far more than SciPy keeps FFT plans for, so neither side plans for the other
@@ -58,8 +58,9 @@ def measure(args, seed):
         (signals[n % 2][: int(first)], signals[n % 2][-int(second) :])
         for n, (first, second) in enumerate(lengths)
     ]
-    with tempfile.TemporaryDirectory() as folder:
-        tuner = LocalTuner("convolve", mode="adaptive", cache_dir=folder)
+    # `configure` overrides RUDATUNE_CACHE_DIR, through which the seeds would share their results.
+    with tempfile.TemporaryDirectory() as folder, configure(cache_dir=folder):
+        tuner = LocalTuner("convolve", mode="adaptive")
         tunables = convolutions()
 
         def tuned(a, b):

@@ -289,4 +289,4 @@ def test_the_tuners_own_work_counts_for_more_among_many_keys_but_not_for_one():
             note_call(tuning_budget, use, 0.1, 2 * MS)
         return use.calls
 
-    assert calls_until_tuned(0) < 400 < 1000 < calls_until_tuned(300)
+    assert calls_until_tuned(0) < 400 < 700 < calls_until_tuned(300)

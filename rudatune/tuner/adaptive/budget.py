@@ -11,7 +11,7 @@ from rudatune.results.request import Request
 from rudatune.store.record import Address
 from rudatune.tuner.schedule import MAX_KEYS
 
-HORIZON = 2.0  # a key is expected to be called this many times as often as it has been
+HORIZON = 4.0  # a key is expected to be called this many times as often as it has been
 PRIOR_GAIN = 0.3  # the share of a guess's time that tuning saves, until keys have shown better
 SMALL_SHARE = 0.1  # of the credit: a tuning this cheap need not wait for a better one
 SURE_GAIN = 0.5  # a guess that should save this share is checked on a key's very first call
@@ -19,7 +19,7 @@ SURE_GAIN = 0.5  # a guess that should save this share is checked on a key's ver
 # The host's own work, in multiples of the shortest miss so far, which measures the host's speed.
 TUNING_COST, CHECK_COST = 100, 12
 # Among many keys that work runs from a cold cache, and its results bring reviews of the others.
-KEYS_PER_OWN_WORK, MOST_OWN_WORK = 50, 5
+KEYS_PER_OWN_WORK, MOST_OWN_WORK = 50, 3
 BYTES_PER_MISS, ITEMS_PER_MISS = 100_000, 25  # that are copied and compared in that time
 COPIES_PER_TUNING, COPIES_PER_CHECK = 12, 2
 
