@@ -57,7 +57,7 @@ def with_group(passes: Iterable[PassGroup], new: PassGroup) -> Passes:
 
 
 def group_to_json(group: PassGroup) -> dict[str, Any]:
-    """A row is one string, so that a file stays short if it is indented."""
+    """A row is one string, so that an indented file stays short."""
     return {
         "code": group.code,
         "template": group.template,

@@ -200,7 +200,7 @@ def from_json(document: Any) -> Record:
 
 
 def dumps(record: Record) -> bytes:
-    return (json.dumps({"format": FORMAT, **to_json(record)}) + "\n").encode()
+    return (json.dumps({"format": FORMAT, **to_json(record)}, indent=1) + "\n").encode()
 
 
 def loads(data: bytes) -> Record:

@@ -67,7 +67,7 @@ class CallPolicy:
             self.choice = self._choose(self._request)
             answer, real_run = self._answer(), self._trials.real_run
             seconds = self._clock() - self._started - real_run.seconds * real_run.counts
-            budget_for(self._request.device).pause_after(seconds)
+            sampling.pause.start(seconds)
         sampling.start_gap(after_a_sample=has_sampled)
         if self._trials.obstacle and answer.has_passed:  # nothing speaks for it on this call
             return Answer(names=self._mode.untuned(self._request, self.choice), is_kept=False)

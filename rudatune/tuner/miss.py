@@ -20,7 +20,7 @@ from rudatune.tuner.hit.routes import Routes
 from rudatune.tuner.key_watch import KeyWatch
 from rudatune.tuner.locked_tuning import LockedTunings
 from rudatune.tuner.passes import answer_for, answer_while_tracing
-from rudatune.tuner.schedule import MAX_KEYS, KeySchedule, Sampling, put_within
+from rudatune.tuner.schedule import MAX_KEYS, KeySchedule, Sampling, SamplingPause, put_within
 
 MODES: dict[str, type[modes.Mode]] = {
     "tune": modes.Mode,
@@ -43,6 +43,7 @@ class MissPath:
         shared = results, self.predictors, self._key_watch
         self._modes = {name: kind(*shared) for name, kind in MODES.items()}
         self._schedules: dict[Address, KeySchedule] = {}
+        self._pauses: dict[object, SamplingPause] = {}  # by device
         self.loads = 0
 
     def run(self, request: Request, device: object, stream: object, generation: int) -> Any:
@@ -96,6 +97,7 @@ class MissPath:
 
     def forget_schedules(self) -> None:
         self._schedules.clear()
+        self._pauses.clear()
 
     def _choose(self, request: Request) -> modes.Choice:
         choice = self._modes[request.settings.mode].choose(request)
@@ -105,7 +107,9 @@ class MissPath:
 
     def _trials_for(self, request: Request) -> CallTrials:
         if (schedule := self._schedules.get(request.address)) is None:
-            schedule = KeySchedule(Sampling(request.device))
+            pause = SamplingPause(request.device._backend.now)
+            pause = self._pauses.setdefault(request.device, pause)
+            schedule = KeySchedule(Sampling(pause))
             put_within(self._schedules, request.address, schedule, MAX_KEYS)
         return CallTrials(
             request=request,

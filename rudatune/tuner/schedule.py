@@ -56,18 +56,35 @@ class Retries(Countdown):
         self.left = min(1 << max(self.tries - self._at_once, 0) >> 1, LONGEST_PAUSE)
 
 
+class SamplingPause:
+    """Follows each sample of one tuner on one device.
+
+    Else all of a model's layers would spend the credit of a long start-up within a few steps.
+    """
+
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self._clock, self._end = clock, clock()
+
+    @property
+    def is_over(self) -> bool:
+        return self._clock() >= self._end
+
+    def start(self, sample_seconds: float) -> None:
+        self._end = self._clock() + sample_seconds / SAMPLING_SHARE
+
+
 class Sampling(Countdown):
     """The gap doubles after each sample, and grows a little after one that could not be taken."""
 
-    __slots__ = ("_device", "_gap", "is_urgent")
+    __slots__ = ("_gap", "is_urgent", "pause")
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, pause: SamplingPause) -> None:
         super().__init__(FIRST_GAP)
-        self._device, self._gap = device, FIRST_GAP
+        self.pause, self._gap = pause, FIRST_GAP
         self.is_urgent = False  # so it waits for no pause, only for the credit
 
     def is_put_off(self) -> bool:
-        if self.is_urgent or not budget_for(self._device).is_paused:
+        if self.is_urgent or self.pause.is_over:
             return False
         self.left = self._gap // 16
         return True
@@ -101,7 +118,6 @@ class SamplingBudget:
 
     def __init__(self, clock: Callable[[], float], started: float) -> None:
         self._clock, self._started, self._spent = clock, started, 0.0
-        self._paused_until = started
 
     @property
     def credit(self) -> float:
@@ -109,14 +125,6 @@ class SamplingBudget:
 
     def spend(self, seconds: float) -> None:
         self._spent += seconds
-
-    @property
-    def is_paused(self) -> bool:
-        return self._clock() < self._paused_until
-
-    def pause_after(self, seconds: float) -> None:
-        """Else all of a model's layers would spend the credit of a long start-up in a few steps."""
-        self._paused_until = self._clock() + seconds / SAMPLING_SHARE
 
 
 def budget_for(device: Device) -> SamplingBudget:

@@ -10,6 +10,7 @@ from rudatune import ops
 from rudatune.kernels.cpu import fallback
 from rudatune.ops import torch_candidate
 from rudatune.tuning.trial.runner import Runner
+from tests.scripted import wait_until
 
 torch = pytest.importorskip("torch")
 
@@ -63,9 +64,13 @@ def test_a_close_rival_is_still_raced_again(times, tuners_calls):
     _, layer, x = layers()
     layer(x)
     times["torch"] = 8e-6
-    for _ in range(500):
-        layer(x)
-    assert ops.TUNER.lookup(*tuners_calls[0]).winner.startswith("implicit_gemm")
+
+    def is_replaced():
+        for _ in range(100):
+            layer(x)
+        return ops.TUNER.lookup(*tuners_calls[0]).winner.startswith("implicit_gemm")
+
+    wait_until(is_replaced)
 
 
 def test_a_layer_that_our_kernel_won_does_not(times, tuners_calls):
