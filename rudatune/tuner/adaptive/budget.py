@@ -18,8 +18,9 @@ SURE_GAIN = 0.5  # a guess that should save this share is checked on a key's ver
 
 # The host's own work, in multiples of the shortest miss so far, which measures the host's speed.
 TUNING_COST, CHECK_COST = 100, 12
-# Among many keys that work runs from a cold cache, and its results bring reviews of the others.
-KEYS_PER_OWN_WORK, MOST_OWN_WORK = 50, 3
+# With many keys that work costs more: it runs from a cold cache, and each result makes other keys
+# guess anew. So it is counted once more for each so many keys, up to a largest factor.
+KEYS_PER_FACTOR, LARGEST_FACTOR = 50, 3
 BYTES_PER_MISS, ITEMS_PER_MISS = 100_000, 25  # that are copied and compared in that time
 COPIES_PER_TUNING, COPIES_PER_CHECK = 12, 2
 
@@ -182,7 +183,7 @@ class TuningBudget:
 
     @property
     def _own_work_factor(self) -> float:
-        return min(1 + len(self._uses) / KEYS_PER_OWN_WORK, MOST_OWN_WORK)
+        return min(1 + len(self._uses) / KEYS_PER_FACTOR, LARGEST_FACTOR)
 
     def _least_cost(self, use: KeyUse) -> float:
         return self._cost(use, (use.runs or self.usual_runs).least)

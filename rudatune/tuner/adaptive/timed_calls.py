@@ -15,8 +15,9 @@ from rudatune.tuner.adaptive.own_times import CLEARLY_SLOWER
 
 REVIEW_GROWTH = 1.2  # of the number of results, from one guess for a key to the next
 REVIEW_SHARE = 0.02  # of a key's time, that guessing anew may take
-# In shortest misses: the time of the calls between two estimates, which cost a tenth of a miss.
-ASKING_GAP = 8
+# Estimating whether a check or a tuning is due would slow a very short call. So it is repeated only
+# after the calls have taken this many times as long as the tuner's shortest miss.
+ESTIMATE_GAP = 8
 
 
 class TimedCalls:
@@ -37,7 +38,7 @@ class TimedCalls:
         self._changes, self._bans = (predictor.changes, predictor.bans) if predictor else (0, 0)
         self._overhead, self._timer = request.settings.overhead, request.device._backend.timer()
         self._seconds_to_review = budget.latest_review_seconds / REVIEW_SHARE
-        self._seconds_to_ask = 0.0
+        self._seconds_to_estimate = 0.0
         self._is_new_guess = bool(self._use.times) and not self._use.seconds
         self._set_name, self._raised = request.address.set_name, len(budget.have_raised)
         self._is_on_a_gpu = request.device.kind != "cpu"
@@ -49,9 +50,9 @@ class TimedCalls:
             return True
         if predictor is not None and predictor.is_ready and predictor.bans != self._bans:
             return True
-        if self._seconds_to_ask > 0:
+        if self._seconds_to_estimate > 0:
             return False
-        self._seconds_to_ask = ASKING_GAP * budget.shortest_miss_seconds
+        self._seconds_to_estimate = ESTIMATE_GAP * budget.shortest_miss_seconds
         if self._check is not None and budget.should_check(use, self._check):
             return True
         if predictor is None:
@@ -87,7 +88,7 @@ class TimedCalls:
             use.gain = max(use.gain, PRIOR_GAIN)
         note_call(self._budget, use, self._overhead, seconds)
         self._seconds_to_review -= seconds or 0
-        self._seconds_to_ask -= seconds or 0
+        self._seconds_to_estimate -= seconds or 0
         return result
 
 

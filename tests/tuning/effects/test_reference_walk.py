@@ -3,6 +3,7 @@
 import collections
 import functools
 import gc
+import re
 import types
 import weakref
 
@@ -17,7 +18,7 @@ from rudatune.values.trees import Tree
 STEPS = 60
 
 LIBRARY = """
-COUNT, HOOK, TODO, DONE, SEEN = 0, None, [1, 2], [], {"first": None}
+COUNT, HOOK, WAITING, TAKEN, SEEN = 0, None, [1, 2], [], {"first": None}
 
 class Options:
     level = 1
@@ -36,7 +37,7 @@ def cached(x, defaults=[]):
     return x
 
 def step0(x):
-    return COUNT, HOOK, TODO, DONE, SEEN, Options.level, read, bound, cached(x), helpers.limit
+    return COUNT, HOOK, WAITING, TAKEN, SEEN, Options.level, read, bound, cached(x), helpers.limit
 """
 
 
@@ -69,8 +70,8 @@ def test_the_functions_are_walked_once_although_a_cache_among_them_fills(library
     [
         ("COUNT += 1", "COUNT"),
         ("HOOK = print", "HOOK"),
-        ("DONE.append(TODO.pop())", "TODO"),
-        ("TODO[0] = 7", "TODO"),
+        ("TAKEN.append(WAITING.pop())", "WAITING|TAKEN"),
+        ("WAITING[0] = 7", "WAITING"),
         ("SEEN['second'] = SEEN.pop('first')", "SEEN"),
         ("Options.level = 2", "level"),
         ("read.__closure__[0].cell_contents = 6", "held"),
@@ -84,8 +85,7 @@ def test_a_change_behind_a_kept_walk_is_noticed(library, change, name):
     watch_on(library)
     watch = watch_on(library)
     exec(change, vars(library))
-    changed = watch.changed()
-    assert name in changed or (name, "DONE" in changed) == ("TODO", True)
+    assert re.search(name, watch.changed())
     assert watch.changed() is None
 
 
