@@ -76,11 +76,11 @@ def note_winners(kind: object, x: Tensor, weight: Tensor, geometry: object) -> N
     countdowns = []
     for conv_pass in needed:
         checked = _passes.get((conv_pass, layer))
-        answer = checked and _routes.plain_answer(checked.tunables, checked.device, checked.key)
-        if not (checked and answer):
+        caller = checked and _routes.plain_caller(checked.tunables, checked.device, checked.key)
+        if not (checked and caller):
             return
-        if answer.names[0] != "torch" or not (x.is_cpu and is_the_plain_layer(checked.task)):
+        if caller.answer.names[0] != "torch" or not (x.is_cpu and is_the_plain_layer(checked.task)):
             put_within(_known, kind, (generation, None), MAX_KEYS)
             return
-        countdowns.append(answer.countdown)
+        countdowns.append(caller.answer.countdown)
     put_within(_known, kind, (generation, tuple(filter(None, countdowns))), MAX_KEYS)

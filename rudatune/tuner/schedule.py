@@ -19,6 +19,7 @@ V = TypeVar("V")
 SAMPLING_SHARE = 0.02  # of the elapsed time
 FIRST_GAP = 16  # calls
 LONGEST_PAUSE = 1 << 14  # calls
+NEVER = 1 << 29  # calls; such a countdown is only ever reset by a miss
 MAX_KEYS = 1 << 14  # in each table that has an entry per key
 
 _evictions = random.Random(0)

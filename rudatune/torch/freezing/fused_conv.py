@@ -15,8 +15,9 @@ from rudatune.ops import pack
 from rudatune.ops.epilogue import Fusion
 from rudatune.ops.operands import operand
 from rudatune.torch.freezing.constants import CONSTANTS, Derived
+from rudatune.torch.freezing.launches import ForwardLaunch
 from rudatune.torch.geometry import Outline, forward_geometry, transposed_geometry
-from rudatune.torch.passes import allows_tf32, check_layer, execute, in_format, run_pass
+from rudatune.torch.passes import allows_tf32, check_layer, in_format, run_pass
 from rudatune.torch_internals import has_interceptor
 
 MAX_LAUNCHES = 256  # for one weight
@@ -39,12 +40,13 @@ class FusedConv:
         """`others` are the bias and, if there is a norm, its mean, variance, scale and shift."""
         launch = None
         if (derived := CONSTANTS.get(id(weight))) is not None and not has_interceptor():
-            # Dynamo's guards have fixed the inputs' types, dtypes, devices and need for gradients.
+            # Dynamo's guards have fixed the inputs' types, dtypes, devices and need for gradients,
+            # and PyTorch's thread count and deterministic flag.
             signature = (
                 self,
                 type(x) is Tensor and (x.shape, x.stride(), x.data_ptr() & 15),
                 type(residual) is Tensor and (residual.stride(), residual.data_ptr() & 15),
-                torch.get_num_threads() if x.is_cpu else allows_tf32(x),
+                x.is_cpu or allows_tf32(x),
                 *map(id, others),
             )
             if (launch := derived.launches.get(signature)) is None:
@@ -96,15 +98,7 @@ class FusedConv:
             allows_tf32(x),
             fusion,
         )
-
-        def launch(x: Tensor, residual: Any) -> Tensor:
-            addend, out = (None, residual) if fusion.in_place else (residual, None)
-            try:
-                return execute(checked, x, weights, (bias, addend), out)
-            finally:
-                weights.settle(checked.key)
-
-        return launch
+        return ForwardLaunch(checked, weights, bias).run
 
     def _bind_transposed(self, weight: Tensor, bias: Any, shape: Any, geometry: Any) -> Launch:
         """The pass dgrad has no epilogue, so PyTorch applies it."""

@@ -93,11 +93,10 @@ class Routes:
         if generation != self.generation:
             self._drop_place(request.tunables._token, own, place)
 
-    def plain_answer(self, tunables: AnySet, device: object, key: object) -> Answer | None:
+    def plain_caller(self, tunables: AnySet, device: object, key: object) -> Caller | None:
         """What answers a key's calls on tensors, if they are neither checked nor timed."""
         origin = self._of_set(tunables).origins.get((device, key))
-        caller = origin and origin.table and origin.table.find_plain(torch_settings())
-        return caller.answer if caller else None
+        return origin.table.find_plain(torch_settings()) if origin and origin.table else None
 
     def drop(self, key: object, device: Device | None, set_name: str | None = None) -> None:
         """Drop one key's routes: on devices of one model or on all, in sets of one name or all."""

@@ -14,7 +14,7 @@ from rudatune.errors import Unsupported
 from rudatune.generated_code import compile_function
 from rudatune.interrupts import is_from_a_signal_handler
 from rudatune.tuner.hit.answer import MISS, Caller, Inputs
-from rudatune.tuner.schedule import Countdown, put_within
+from rudatune.tuner.schedule import NEVER, Countdown, put_within
 from rudatune.values.signature import atoms
 from rudatune.values.signature.atoms import Atoms, Getter, Role
 
@@ -62,7 +62,6 @@ _NAMES = {
     "torch_state": atoms.torch_state,
     "torch_settings": atoms.torch_settings,
 }
-_NEVER = 1 << 29  # calls; such a countdown is only ever reset by a miss
 
 
 class SignatureTable:
@@ -80,7 +79,7 @@ class SignatureTable:
         self._plain.pop(signature, None)
         self._callers.pop(signature, None)
         if caller.is_plain:
-            entry = signature, caller.fn, answer.countdown or Countdown(_NEVER), caller
+            entry = signature, caller.fn, answer.countdown or Countdown(NEVER), caller
             put_within(self._plain, signature, entry, MAX_SIGNATURES)
         else:
             put_within(self._callers, signature, caller, MAX_SIGNATURES)
