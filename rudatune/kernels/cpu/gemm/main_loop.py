@@ -22,7 +22,7 @@ from rudatune.kernels.cpu.gemm.gather import (
     redirect_padding,
     repeat_last_row,
 )
-from rudatune.kernels.cpu.gemm.prefetch import list_prefetches, prefetch_step
+from rudatune.kernels.cpu.gemm.prefetch import list_prefetches, next_rows_prefetch, prefetch_step
 from rudatune.kernels.cpu.gemm.register_tile import UNROLL
 
 # How an operand's `Matrix` relates to k.
@@ -159,23 +159,26 @@ def _run_tiles(
     scratch: int,
 ) -> None:
     """All of an item's rows, times one block of `b`."""
-    (_, _, column, columns), (a_step, _, segment_count) = block, left
+    (_, depth, column, columns), (a_step, _, segment_count) = block, left
     (bias, accumulate, addend_offset, bounds, silu), offset = epilogue, column * loop.itemsize
     ends, issued = (bias + offset if bias else 0, accumulate, addend_offset, bounds), 0
+    panels, run = -(-columns // loop.tile_width), depth if segment_count == 1 else 0
     for row in range(0, item.rows, loop.tile_rows):
         tile = scratch + at.a_rows + row * WORD
         rows = (tile, 0)
         if a_matrix.padded and any_at_edge(tile, loop.pitch, loop.tile_rows):
             rows = (scratch + at.redirected, loop.tile_rows * WORD)
             _redirect_tile(loop, at, a_matrix, tile, segment_count, scratch)
-        prefetch = (tile + loop.tile_rows * WORD, loop.tile_rows - 1, UNROLL * a_step)
         if issued < prefetches[0]:
             prefetch = (
                 scratch + at.prefetches + issued * WORD,
                 prefetches[0] - issued - 1,
                 prefetches[1],
             )
-            issued += 2 * -(-columns // loop.tile_width)
+            issued += 2 * panels
+        else:
+            next_rows, spare = tile + loop.tile_rows * WORD, scratch + at.source_rows
+            prefetch = next_rows_prefetch(next_rows, loop.tile_rows, a_step, run, panels, spare)
         height = min(loop.tile_rows, item.rows - row)
         result = (scratch + at.out_rows + row * WORD, offset, height, columns)
         call(loop.tile, (*rows, *left, *right, *result, *ends, *prefetch))

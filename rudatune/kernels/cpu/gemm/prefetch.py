@@ -11,6 +11,7 @@ from typing import Any
 from rudatune.kernels.cpu.codegen.compiler import compiled_part
 from rudatune.kernels.cpu.codegen.intrinsics import table_at
 from rudatune.kernels.cpu.gemm.gather import list_rows
+from rudatune.kernels.cpu.gemm.register_tile import UNROLL
 from rudatune.kernels.cpu.host import CACHE_LINE
 
 MAX_PREFETCHES = 4096
@@ -23,6 +24,26 @@ def prefetch_step(size: int, prefetches: int) -> int:
     while step < CACHE_LINE and 4 * step * prefetches < 5 * size:
         step *= 2
     return step
+
+
+@compiled_part
+def next_rows_prefetch(
+    rows: int, count: int, a_step: int, depth: int, panels: int, spare: int
+) -> tuple[int, int, int]:
+    """The last three `TileArguments`, for the next tile's `count` rows, listed at `rows`.
+
+    A panel prefetches from two addresses. Where that would leave rows out and they lie end to
+    end, their whole span is shared out in the table `spare`. A `depth` of 0 rules that out.
+    """
+    parts, length = 2 * panels, depth * a_step
+    if parts < count and depth >= UNROLL:
+        first, pitch = table_at(rows)[0], table_at(rows)[1] - table_at(rows)[0]
+        if length <= pitch <= length + CACHE_LINE:
+            reach = count * pitch // parts
+            for part in range(parts):
+                table_at(spare)[part] = first + part * reach
+            return spare, parts - 1, reach // (depth // UNROLL)
+    return rows, count - 1, UNROLL * a_step
 
 
 @compiled_part

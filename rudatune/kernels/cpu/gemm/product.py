@@ -38,8 +38,8 @@ from rudatune.kernels.cpu.parallel.partition import Dimension, Span, split_work,
 from rudatune.kernels.cpu.parallel.scratch import lay_out
 
 ROWS_PER_ITEM = 1536  # enough to pay for packing b, and few enough to stay in the last cache
+ROWS_PER_ITEM_FOR_PANELS = 384  # no packing to pay for, so they can stay in the L2 cache
 FEW_ROWS = 256
-FEW_ROWS_FOR_PANELS = 2048
 PACKED_A_BYTES = 1 << 20
 ALL_PACKED_A_BYTES = 16 << 20  # over the threads
 MAX_CHAIN = 1024  # blocks added one after another; more would let rounding errors grow
@@ -101,16 +101,17 @@ def cache_blocks(products: Sequence[Product], tile: Tile, host: Host) -> BlockSi
     if (rows := products[0].out.rows) <= FEW_ROWS and products[0].b_order == K_IN_ROWS:
         # Long rows stream best, and the next block must fit in the cache with this one.
         elements, depth = elements // 4, min(depth, max(rows, 64))
-    if rows <= FEW_ROWS_FOR_PANELS and products[0].b_order == K_IN_PANELS:
+    item_rows = ROWS_PER_ITEM
+    if products[0].b_order == K_IN_PANELS:
         # The weights come from memory. Small blocks leave little that cannot be prefetched, which
         # also needs each block to lie within one tap.
-        elements, a = elements // 4, products[0].a
+        elements, a, item_rows = elements // 4, products[0].a, ROWS_PER_ITEM_FOR_PANELS
         if a.taps > 1 and a.run >= depth // 4 and products[0].a_order == K_IN_COLUMNS:
             whole_depth, depth = a.run, min(depth, a.run)
     column_block = even_block(columns, elements // max(min(depth, whole_depth), 64), tile.width)
     if products[0].a_order == K_IN_COLUMNS:
         deepest = min(max(elements // column_block, depth), MAX_BLOCK)
-        return BlockSizes(even_block(whole_depth, deepest, UNROLL), column_block, ROWS_PER_ITEM)
+        return BlockSizes(even_block(whole_depth, deepest, UNROLL), column_block, item_rows)
     depth_block = even_block(whole_depth, depth, UNROLL)
     packed_bytes = min(PACKED_A_BYTES, ALL_PACKED_A_BYTES // host.threads)
     rows = min(packed_bytes // (depth_block * tile.itemsize), ROWS_PER_ITEM)

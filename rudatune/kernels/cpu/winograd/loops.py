@@ -8,7 +8,7 @@ from rudatune.kernels.cpu.activation import BIAS, CLAMP, RESIDUAL, SILU
 from rudatune.kernels.cpu.codegen.compiler import compiled_part
 from rudatune.kernels.cpu.codegen.intrinsics import call, fetch_and_increment, table_at
 from rudatune.kernels.cpu.codegen.simd import WORD
-from rudatune.kernels.cpu.gemm.register_tile import UNROLL
+from rudatune.kernels.cpu.gemm.prefetch import next_rows_prefetch
 
 
 class Windows(NamedTuple):
@@ -222,13 +222,16 @@ def multiply_rows(
 ) -> None:
     """One small GEMM, over the rows and the segment that are listed in scratch memory."""
     a_step, b_step, panel_step = steps
+    depth, panels = table_at(scratch + at.segment)[1], -(-columns // loop.tile_width)
     for row in range(0, rows, loop.tile_rows):
         a_rows, out_rows = scratch + at.a_rows + row * WORD, scratch + at.out_rows + row * WORD
         height = min(loop.tile_rows, rows - row)
-        prefetch = a_rows + height * WORD if row + height < rows else scratch + at.next_a_rows
+        next_rows = a_rows + height * WORD if row + height < rows else scratch + at.next_a_rows
+        spare = scratch + at.source_rows
+        prefetch = next_rows_prefetch(next_rows, loop.tile_rows, a_step, depth, panels, spare)
         operands = (a_rows, 0, a_step, scratch + at.segment, 1, b, b_step, panel_step)
         result = (out_rows, out_offset, height, columns, 0, accumulate, 0, 0)
-        call(loop.tile, (*operands, *result, prefetch, loop.tile_rows - 1, UNROLL * a_step))
+        call(loop.tile, (*operands, *result, *prefetch))
 
 
 def wgrad_items(
