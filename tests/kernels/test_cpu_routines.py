@@ -3,6 +3,7 @@
 import math
 import re
 
+import numba
 import numpy as np
 import pytest
 from hypothesis import given
@@ -10,6 +11,8 @@ from hypothesis import strategies as st
 
 from rudatune.kernels.cpu.codegen.compiler import assembly
 from rudatune.kernels.cpu.gemm.implicit_gemm import product_tile
+from rudatune.kernels.cpu.gemm.prefetch import next_rows_prefetch
+from rudatune.kernels.cpu.gemm.register_tile import UNROLL
 from rudatune.kernels.cpu.host import Host, Target, register_tiles
 from rudatune.kernels.cpu.parallel.partition import Dimension, split_work
 from rudatune.kernels.cpu.views import boxes, store_rounded, widened
@@ -76,6 +79,18 @@ def test_boxes_cover_a_shape_once_within_their_size(shape, most):
         covered[box] += 1
         assert math.prod(span.stop - span.start for span in box) <= most
     assert (covered == 1).all()
+
+
+@pytest.mark.parametrize("panels", [1, 2, 3])
+def test_however_few_the_panels_they_prefetch_all_of_the_next_rows(panels):
+    depth, tables = 256, np.zeros((2, 6), np.int64)
+    tables[0] = (1 << 20) + np.arange(6) * depth * 4
+    rows, spare = (each.ctypes.data for each in tables)
+    plan = numba.njit(lambda *arguments: next_rows_prefetch(*arguments))
+    table, last, step = plan(rows, 6, 4, depth, panels, spare)
+    starts = tables[int(table == spare), np.arange(2 * panels).clip(max=last)]
+    lines = np.add.outer(starts, np.arange(depth // UNROLL) * step) // 64
+    assert set(lines.flat) == set(range(tables[0, 0] // 64, (tables[0, -1] + depth * 4) // 64))
 
 
 def test_bfloat16_rounds_to_nearest_even():

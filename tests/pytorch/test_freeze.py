@@ -21,7 +21,7 @@ from tests.benchmarks import networks  # noqa: E402
 
 @pytest.fixture(autouse=True)
 def calls(warm_kernels, monkeypatch):
-    """Each call of an operation, as in `"residual relu"`. They run untuned, which is quicker."""
+    """Each call that the tuner sees, as in `"residual relu"`. Untuned, they are quicker."""
     seen, execute = [], ops.TUNER.execute
 
     def noting(device, tunables, inputs, **options):
@@ -172,7 +172,7 @@ def test_a_frozen_graph_gives_the_same_values_and_strides_and_fuses_what_is_safe
     frozen = freeze(model := Model(run))
     for _ in range(2):
         assert_same(frozen, model, torch.randn(2, 4, 5, 6))
-    assert calls == fused * 2
+    assert calls == fused  # the second call went straight to the kernels
 
 
 class Break(nn.Module):
@@ -233,6 +233,7 @@ def test_any_shape_and_format_is_taken_and_the_weights_are_packed_once(axes, cal
 def test_every_candidate_runs_a_frozen_layer():
     model, x = Model(lambda m, x: F.silu(m.a(x) + x)), torch.randn(2, 4, 5, 6)
     frozen = freeze(model)
+    frozen(x)
     results = dict(each_candidate(lambda: frozen(x)))
     assert {"fallback", "torch"} < results.keys()
     for got in results.values():

@@ -95,7 +95,9 @@ def run_kernel(
     return result
 
 
-def planned_by(candidate: object, task: ConvTask, torch_threads: int) -> Planned | None:
+def planned_by(
+    candidate: object, task: ConvTask | MatmulTask, torch_threads: int
+) -> Planned | None:
     """What a candidate would run, or `None` if it is not one of our kernels."""
     if isinstance(candidate, functools.partial) and candidate.func is run_kernel:
         return kernel_for(candidate.args[0], task, torch_threads)
