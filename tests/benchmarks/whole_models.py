@@ -59,7 +59,7 @@ def compare(title, sides, rounds, calls):
     times = collections.defaultdict(list)
     for _ in range(rounds):
         for name, run in sides.items():
-            time.sleep(0.05)
+            time.sleep(0.1)  # ONNX Runtime's spin for about 60 ms
             run()
             times[name].append(statistics.median(seconds_of(run) for _ in range(calls)))
     print(f"{title}: rudatune {statistics.median(times['rudatune']) * 1e3:.1f} ms", end="")
