@@ -109,17 +109,30 @@ def test_the_depthwise_and_skinny_kernels_take_every_epilogue():
     check_matmul((2, 9, 24), (24, 3), "float16", FEW_EPILOGUES, "skinny[rows=4]")  # transposed
 
 
-@pytest.mark.parametrize(("name", "precision"), [KERNELS[1], ("simple_sync_mma", "float16")])
-def test_a_split_sum_gets_its_epilogue_once(name, precision, monkeypatch, request):
+@pytest.fixture
+def split_sums(monkeypatch):
     for plans in conv_plans, matmul_plans:
         monkeypatch.setattr(plans, "choose_splits", lambda *_: 3)
     candidates._enqueuer.cache_clear()
-    request.addfinalizer(candidates._enqueuer.cache_clear)
-    check_conv(problem((3, 3), (64, 20), 2, groups=2), precision, FEW_EPILOGUES, candidate(name))
-    check_matmul((2, 9, 200), (2, 200, 24), precision, FEW_EPILOGUES, candidate(name))
-    check_matmul(
-        (3, 4096), (4096, 9), precision, FEW_EPILOGUES, "skinny[rows=4]"
-    )  # long enough to split
+    yield
+    candidates._enqueuer.cache_clear()
+
+
+def check_split_sums(precision, epilogues, algorithm=None):
+    check_conv(problem((3, 3), (64, 20), 2, groups=2), precision, epilogues, algorithm)
+    check_matmul((2, 9, 200), (2, 200, 24), precision, epilogues, algorithm)
+    check_matmul((3, 4096), (4096, 9), precision, epilogues, "skinny[rows=4]")  # it splits itself
+
+
+@pytest.mark.parametrize(("name", "precision"), [KERNELS[1], ("simple_sync_mma", "float16")])
+def test_a_split_sum_gets_its_epilogue_once(name, precision, split_sums):
+    check_split_sums(precision, FEW_EPILOGUES, candidate(name))
+
+
+@pytest.mark.skipif(not EXHAUSTIVE, reason="it needs RUDATUNE_TEST_EXHAUSTIVE=1")
+@pytest.mark.parametrize("precision", ["float32", "float16"])
+def test_every_candidate_fuses_after_a_split_sum(precision, split_sums):
+    check_split_sums(precision, EPILOGUES)
 
 
 @pytest.mark.parametrize("name", ["fallback", "simple_sync_fma", "skinny[rows=4]"])
