@@ -1,5 +1,7 @@
 """What the assembler makes of the kernels. `tests.benchmarks.cuda_variants` covers every one."""
 
+import contextlib
+
 import pytest
 
 from rudatune import Unsupported
@@ -59,3 +61,14 @@ def test_the_wgrad_tile_that_would_spill_its_taps_is_refused():
     assert conv_variant(machine_code.gpu(90), config, "wgrad", 2, "float16", tf32=False)
     with pytest.raises(Unsupported, match="registers"):
         conv_variant(machine_code.gpu(90), config, "wgrad", 2, "float32", tf32=True)
+
+
+@pytest.mark.slow
+def test_no_tma_tile_spills_the_phases_of_three_axes():
+    stacks = []
+    for tile in TILES["simple_tma_mma"]:
+        config = gemm_config("simple_tma_mma", tile)
+        with contextlib.suppress(Unsupported):
+            variant = conv_variant(machine_code.gpu(90), config, "dgrad", 3, "float32", tf32=True)
+            stacks.append(machine_code.resources(compiler.compile_cubin(variant).image).stack_bytes)
+    assert stacks == [0, 0, 0]

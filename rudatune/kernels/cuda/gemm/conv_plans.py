@@ -28,6 +28,7 @@ from rudatune.kernels.tasks import ConvPass, ConvProblem, ConvTask, DType
 # The bits in which an im2col tensor map holds a corner, and a copy a tap, by spatial axes.
 _IM2COL_BITS = {2: 8, 3: 5}
 _IM2COL_MAX_STRIDE = 8
+_MAX_ACCUMULATORS_BESIDE_PHASES = 64
 _MAX_IM2COL_PANELS = 4
 _MAPS: dict[str, Any] = {"forward": maps.ForwardMap, "dgrad": maps.DgradMap, "wgrad": maps.WgradMap}
 
@@ -42,6 +43,11 @@ def conv_variant(
         b = gemm.shared_tiles()[1]
         if b.line_bytes // b.pitch > _MAX_IM2COL_PANELS:
             raise Unsupported(f"in {dtype} this tile's taps do not fit a thread's registers")
+    if conv_pass == "dgrad" and gemm.loader == "tma" and spatial_axes == 3 and gpu.arch == 90:
+        # Each axis's phase stays in registers. Later architectures' code has room for three.
+        accumulators = gemm.tile.m * gemm.tile.n // gemm.tile.threads
+        if dtype == "float32" and accumulators > _MAX_ACCUMULATORS_BESIDE_PHASES:
+            raise Unsupported(f"in {dtype} this tile and three axes exceed a thread's registers")
     return gemm
 
 
