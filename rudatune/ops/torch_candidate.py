@@ -90,7 +90,9 @@ def _call_for(task: ConvTask) -> _Call:
 def is_the_plain_layer(task: Any) -> bool:
     """Whether the candidate is, on the CPU, nothing but PyTorch's own function for the pass."""
     call = _call_for(task)
-    return not call.refusal and (call.is_bare or task.conv_pass != "forward")
+    if call.refusal or _needs_float32(task, is_cpu=True):
+        return False
+    return call.is_bare or task.conv_pass != "forward"
 
 
 def extra_seconds(key: Any, name: str) -> float:

@@ -66,12 +66,18 @@ def note_pass(conv_pass: ConvPass, layer: object, checked: CheckedArguments) -> 
     put_within(_passes, (conv_pass, layer), checked, MAX_KEYS)
 
 
-def note_winners(kind: object, x: Tensor, weight: Tensor, geometry: object) -> None:
-    """After a forward pass. Nothing is noted until its backward passes have been answered too."""
-    generation, layer = _routes.generation, (x.shape, weight.shape, x.dtype, geometry)
-    needed: list[ConvPass] = ["forward"]
+def note_winners(
+    kind: object, x: Tensor, weight: Tensor, geometry: object, transposed_shape: object = None
+) -> None:
+    """After a layer's call. Nothing is noted until its backward passes have been answered too.
+
+    `transposed_shape` is that of a transposed layer's result. There dgrad and forward swap roles.
+    """
+    generation = _routes.generation
+    layer = transposed_shape or x.shape, weight.shape, x.dtype, geometry
+    needed: list[ConvPass] = ["dgrad" if transposed_shape else "forward"]
     if torch.is_grad_enabled():
-        needed += ["dgrad"] if x.requires_grad else []
+        needed += ["forward" if transposed_shape else "dgrad"] if x.requires_grad else []
         needed += ["wgrad"] if weight.requires_grad else []
     countdowns = []
     for conv_pass in needed:

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from rudatune import NotTuned, torch_internals
+from rudatune.kernels.tasks import ConvPass
 from rudatune.ops.dispatch import CheckedArguments
 from rudatune.ops.operands import Traits
 from rudatune.ops.tensors import PLAIN_TYPES, describe_plain
@@ -138,9 +139,7 @@ def conv3d(
 
 def convolve(axes: int, x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
     """`options` are the stride, padding, dilation and groups."""
-    kind = None
-    if not torch.compiler.is_dynamo_compiling() and type(weight) in PLAIN_TYPES:
-        kind = None if weight.is_nested else kind_of_call(x, weight, (weight.shape, options))
+    kind = _kind_of_call(x, weight, options)
     if kind is TO_PYTORCH:
         return THEIRS[axes - 1](x, weight, bias, *options)
     return convolve_tuned(kind, axes, x, weight, bias, options)
@@ -150,7 +149,7 @@ def convolve_tuned(
     kind: object, axes: int, x: Tensor, weight: Tensor, bias: Tensor | None, options: Any
 ) -> Tensor:
     """`kind` is what `kind_of_call` gave."""
-    if not torch.compiler.is_compiling() and (usual := _usual_call(axes, x, weight, bias, options)):
+    if usual := _usual_call("forward", axes, x, weight, bias, options):
         try:
             y = execute(usual[0], x, weight, None if bias is None else (bias, None))
             if kind is not None:
@@ -172,20 +171,46 @@ def convolve_transposed(
     axes: int, x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any
 ) -> Tensor:
     """`options` are the stride, padding, output padding, groups and dilation."""
+    kind = _kind_of_call(x, weight, options)
+    if kind is TO_PYTORCH:
+        return _THEIRS_TRANSPOSED[axes - 1](x, weight, bias, *options)
+    if usual := _usual_call("dgrad", axes, x, weight, bias, options):
+        try:
+            y = execute(usual[0], x, weight, None)
+            if kind is not None:
+                note_winners(kind, x, weight, usual[1], transposed_shape=y.shape)
+            return _add_bias(y, bias, axes)
+        except NotTuned:  # `run_pass` looks further
+            pass
     if tensors := _operands(axes, x, weight, bias):
         a, b, addend = tensors
         if found := _described(transposed_geometry, *tensors, options):
-            y = apply_pass("dgrad", a, b, *found)
-            if addend is not None:
-                y = y.add_(addend.view(-1, *[1] * axes))
+            y = _add_bias(apply_pass("dgrad", a, b, *found), addend, axes)
+            if kind is not None:
+                note_winners(kind, a, b, found[1], transposed_shape=y.shape)
             return y if x.dim() == a.dim() else y.squeeze(0)
     return _THEIRS_TRANSPOSED[axes - 1](x, weight, bias, *options)
 
 
-def _usual_call(axes: int, x: Any, weight: Any, bias: Any, options: Any) -> _UsualCall | None:
+def _add_bias(y: Tensor, bias: Tensor | None, axes: int) -> Tensor:
+    """The pass dgrad has no epilogue."""
+    return y if bias is None else y.add_(bias.view(-1, *[1] * axes))
+
+
+def _kind_of_call(x: Any, weight: Any, options: Any) -> object:
+    """A transposed convolution has one more option, so the two never share a kind."""
+    if torch.compiler.is_dynamo_compiling() or type(weight) not in PLAIN_TYPES or weight.is_nested:
+        return None
+    return kind_of_call(x, weight, (weight.shape, options))
+
+
+def _usual_call(
+    conv_pass: ConvPass, axes: int, x: Any, weight: Any, bias: Any, options: Any
+) -> _UsualCall | None:
     """For inference on the CPU with nothing to cast or copy, in as few steps as can be."""
     if (
-        type(x) not in PLAIN_TYPES
+        torch.compiler.is_compiling()
+        or type(x) not in PLAIN_TYPES
         or type(weight) not in PLAIN_TYPES
         or not (bias is None or type(bias) in PLAIN_TYPES)
         or (torch.is_grad_enabled() and needs_grad(x, weight, bias))
@@ -195,13 +220,15 @@ def _usual_call(axes: int, x: Any, weight: Any, bias: Any, options: Any) -> _Usu
         return None
     traits = describe_plain(x), describe_plain(weight), bias is not None and describe_plain(bias)
     try:
-        return _check_usual_call(axes, traits, options)
+        return _check_usual_call(conv_pass, axes, traits, options)
     except TypeError:  # an option is a list
         return None
 
 
 @functools.lru_cache(maxsize=256)
-def _check_usual_call(axes: int, traits: tuple[Any, ...], options: Any) -> _UsualCall | None:
+def _check_usual_call(
+    conv_pass: ConvPass, axes: int, traits: tuple[Any, ...], options: Any
+) -> _UsualCall | None:
     """The bias's traits are `False` if there is none."""
     if None in traits:
         return None
@@ -211,14 +238,20 @@ def _check_usual_call(axes: int, traits: tuple[Any, ...], options: Any) -> _Usua
     if len(dtypes) > 1 or x.dtype not in _DTYPES or len(weight.shape) != axes + 2:
         return None
     outline = Outline(*x[:2], *weight[:2], bias and bias.shape, x.dtype, is_cpu=True)
-    if not (geometry := forward_geometry(outline, *options)):
+    if conv_pass == "forward":
+        shape: tuple[int, ...] = ()
+        geometry, fused_bias = forward_geometry(outline, *options), traits[2] or None
+    else:
+        shape, geometry = transposed_geometry(outline, *options) or ((), None)
+        fused_bias = None
+    if not geometry:
         return None
     for each in x, weight:
         is_last = each.strides[1] == 1
         if not (is_last if geometry.channels_last else each.layout.is_contiguous(x.dtype.itemsize)):
             return None
-    operands = *traits[:2], traits[2] or None, None
-    return check_layer("forward", operands, (), geometry, False), geometry
+    operands = *traits[:2], fused_bias, None
+    return check_layer(conv_pass, operands, shape, geometry, False), geometry
 
 
 if hasattr(os, "register_at_fork"):  # a child may not be able to run the candidate `torch`

@@ -43,15 +43,20 @@ def tuners_calls(monkeypatch):
     return calls
 
 
-def layers(dtype=torch.float32):
-    plain = torch.nn.Conv2d(16, 16, 1).to(dtype, memory_format=torch.channels_last)
+either_kind = pytest.mark.parametrize("kind", [torch.nn.Conv2d, torch.nn.ConvTranspose2d])
+
+
+def layers(dtype=torch.float32, kind=torch.nn.Conv2d):
+    plain = kind(16, 8, 1).to(dtype, memory_format=torch.channels_last)
     x = torch.randn(1, 16, 6, 6).to(dtype, memory_format=torch.channels_last)
     return plain, convert(copy.deepcopy(plain)), x
 
 
-def test_it_skips_the_tuner_until_the_settings_change(times, tuners_calls):
+@either_kind
+def test_it_skips_the_tuner_until_the_settings_change(kind, times, tuners_calls):
     times["torch"] = 1e-3
-    plain, layer, x = layers()
+    plain, layer, x = layers(kind=kind)
+    assert torch.allclose(layer(x), plain(x), atol=1e-6)
     assert all(torch.equal(layer(x), plain(x)) for _ in range(10))
     assert len(tuners_calls) == 1
     ops.TUNER.clear()
@@ -59,9 +64,45 @@ def test_it_skips_the_tuner_until_the_settings_change(times, tuners_calls):
         layer(x)
 
 
-def test_a_close_rival_is_still_raced_again(times, tuners_calls):
+@either_kind
+@pytest.mark.parametrize("ours", [None, "forward", "dgrad", "wgrad"])
+def test_in_training_pytorch_must_have_won_every_pass(kind, ours, times, tuners_calls, monkeypatch):
+    def scripted(self, tunable, copies):
+        is_ours = tuners_calls[-1][2][4].conv_pass == ours
+        return 1e-3 if tunable.name.startswith("implicit_gemm" if is_ours else "torch") else 1.0
+
+    monkeypatch.setattr(Runner, "_time_calls", scripted)
+    plain, layer, x = layers(kind=kind)
+
+    def gradients(module):
+        with torch.enable_grad():
+            y = module(x.requires_grad_())
+            return torch.autograd.grad(y.square().sum(), [x, module.weight, module.bias])
+
+    for _ in range(4):
+        before = len(tuners_calls)
+        torch.testing.assert_close(gradients(layer), gradients(plain), atol=1e-4, rtol=1e-4)
+    assert len(tuners_calls) - before == (3 if ours else 0)
+
+
+@either_kind
+def test_a_16_bit_type_that_onednn_lacks_is_still_summed_in_float32(
+    kind, times, tuners_calls, monkeypatch
+):
+    monkeypatch.setattr(torch_candidate, "onednn_takes", lambda dtype: False)
+    torch_candidate._call_for.cache_clear()
+    times["torch"] = 1e-3
+    _, layer, x = layers(torch.float16, kind)
+    for _ in range(3):
+        layer(x)
+    torch_candidate._call_for.cache_clear()
+    assert len(tuners_calls) == 3
+
+
+@either_kind
+def test_a_close_rival_is_still_raced_again(kind, times, tuners_calls):
     times.update(torch=1e-6, implicit_gemm=2e-6)
-    _, layer, x = layers()
+    _, layer, x = layers(kind=kind)
     layer(x)
     times["torch"] = 8e-6
 
@@ -73,11 +114,12 @@ def test_a_close_rival_is_still_raced_again(times, tuners_calls):
     wait_until(is_replaced)
 
 
-def test_a_layer_that_our_kernel_won_does_not(times, tuners_calls):
+@either_kind
+def test_a_layer_that_our_kernel_won_does_not(kind, times, tuners_calls):
     times["implicit_gemm"] = 1e-3
-    _, layer, x = layers()
+    plain, layer, x = layers(kind=kind)
     for _ in range(3):
-        layer(x)
+        torch.testing.assert_close(layer(x), plain(x), check_stride=True)
     assert len(tuners_calls) == 3
 
 
