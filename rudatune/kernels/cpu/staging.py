@@ -15,9 +15,17 @@ import attrs
 import numpy as np
 
 from rudatune.errors import Unsupported
+from rudatune.fork_guard import imported
 from rudatune.kernels.cpu.host import NO_EPILOGUE, Epilogue, Host, Kernel, Planner, even_block
 from rudatune.kernels.cpu.panels import panels_of
-from rudatune.kernels.cpu.views import Array, float_type, store_rounded, view_of, widened
+from rudatune.kernels.cpu.views import (
+    Array,
+    aligned_empty,
+    float_type,
+    store_rounded,
+    view_of,
+    widened,
+)
 from rudatune.kernels.tasks import ITEMSIZE, ConvTask, DType, Layout, dense
 
 CHUNK_BYTES = 8 << 20
@@ -61,6 +69,20 @@ def plan_staged_conv(plan: Planner, task: ConvTask, host: Host) -> Kernel:
     if not any(copies) and has_plain_bias and lies_like(task.residual, task.out, task.dtype):
         return plan(task, host)
     return _StagedConv(plan, task, host, copies, weights_at)
+
+
+def _plan_transpose(task: ConvTask, host: Host, position: int, count: int) -> Kernel | None:
+    """Between `count` images of an operand and their dense copy. `None` leaves that to NumPy."""
+    layout, itemsize = (task.a, task.b, task.out)[position], ITEMSIZE[task.dtype]
+    if not any(is_readable(layout, task.dtype, axis) for axis in range(1, len(layout.shape))):
+        return None
+    own = layout._replace(shape=(count, *layout.shape[1:]))
+    copy = dense(own.shape, itemsize)
+    source, target = (copy, own) if position == 2 else (own, copy)
+    # Imported here, so that Numba is loaded only when a compiled kernel first runs.
+    plan = imported("rudatune.kernels.cpu.transposes:plan_transpose")
+    kernel: Kernel | None = plan(source, target, itemsize, host)
+    return kernel
 
 
 class _StagedConv:
@@ -107,6 +129,12 @@ class _StagedConv:
 
         self._kernels = {each: planned(each) for each in {self._images, batch % self._images} - {0}}
         self.panels = panels_of(self._kernels[self._images])
+        self._transposes = {  # by the operand's position and its first size
+            (at, count): _plan_transpose(task, host, at, count)
+            for at, layout in enumerate(self._layouts)
+            for count in (layout.shape[:1] if at == weights_at else self._kernels)
+            if copies[at]
+        }
 
     def __call__(self, a: int, b: int, epilogue: Epilogue, out: int) -> None:
         task = self._task
@@ -131,7 +159,7 @@ class _StagedConv:
                 )
                 self._run(self._staged(0, first[chunk]), weights, addresses, target)
                 if self._copies[2]:
-                    store_rounded(result[chunk], target)
+                    self._store(result[chunk], target)
                 del target
         except Unsupported:
             if original is not None:
@@ -141,7 +169,7 @@ class _StagedConv:
     def _target(self, result: Array, residual: Array | None) -> Array:
         if self._copies[2]:
             return (
-                np.empty(result.shape, self._float)
+                aligned_empty(result.shape, self._float)
                 if residual is None
                 else widened(residual, self._float)
             )
@@ -159,10 +187,22 @@ class _StagedConv:
                 with np.errstate(all="ignore"):
                     total += part
         if self._copies[2]:
-            store_rounded(result, total)
+            self._store(result, total)
 
     def _staged(self, position: int, view: Array) -> Array:
-        return widened(view, self._float) if self._copies[position] else view
+        if not self._copies[position]:
+            return view
+        if transpose := self._transposes[position, len(view)]:
+            copy = aligned_empty(view.shape, self._float)
+            transpose(view.ctypes.data, 0, NO_EPILOGUE, copy.ctypes.data)
+            return copy
+        return widened(view, self._float)
+
+    def _store(self, result: Array, values: Array) -> None:
+        if transpose := self._transposes[2, len(result)]:
+            transpose(values.ctypes.data, 0, NO_EPILOGUE, result.ctypes.data)
+        else:
+            store_rounded(result, values)
 
     def _run(self, a: Array, b: Array, epilogue: Epilogue, out: Array) -> None:
         self._kernels[len(a)](a.ctypes.data, b.ctypes.data, epilogue, out.ctypes.data)

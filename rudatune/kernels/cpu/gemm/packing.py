@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import attrs
 
-from rudatune.kernels.cpu.codegen.simd import Code, Vector
+from rudatune.kernels.cpu.codegen.simd import Code, Int, Vector
 
-_SHUFFLE_BYTES = 16  # wider vectors shuffle cheaply only within pieces of this size
+SHUFFLE_BYTES = 16  # wider vectors shuffle cheaply only within pieces of this size
 
 
 @attrs.frozen(kw_only=True)
@@ -57,7 +57,7 @@ class TransposeRows:
 
     def emit(self, code: Code) -> None:
         rows, row_count, offset, depth, target, panel_step = code.arguments
-        side = _SHUFFLE_BYTES // self.itemsize
+        side = SHUFFLE_BYTES // self.itemsize
         row_bytes, vectors = self.width * self.itemsize, self.width // self.lanes
         with code.loop(0, (row_count + (self.lanes - 1)) // self.lanes) as strip:
             panel = strip // vectors
@@ -69,13 +69,21 @@ class TransposeRows:
             squares_end = depth // side * side
             with code.loop(0, squares_end, side) as k:
                 along = code.opaque(k * self.itemsize)
-                pieces = [code.load(source, along, lanes=side) for source in sources]
-                joined = [_join(code, pieces[first::side]) for first in range(side)]
-                for index, vector in enumerate(_transpose_squares(code, joined)):
+                for index, vector in enumerate(load_columns(code, sources, along)):
                     code.store(vector, column + k * row_bytes, index * row_bytes)
             with code.loop(squares_end, depth) as k:
-                pieces = [code.load(source, k * self.itemsize, lanes=1) for source in sources]
-                code.store(_join(code, pieces), column, k * row_bytes)
+                code.store(load_column(code, sources, k * self.itemsize), column, k * row_bytes)
+
+
+def load_columns(code: Code, rows: list[Int], offset: Int) -> list[Vector]:
+    """The columns within `SHUFFLE_BYTES` from `offset`, of one row for each lane."""
+    side = SHUFFLE_BYTES // code.itemsize
+    pieces = [code.load(row, offset, lanes=side) for row in rows]
+    return _transpose_squares(code, [_join(code, pieces[first::side]) for first in range(side)])
+
+
+def load_column(code: Code, rows: list[Int], offset: Int) -> Vector:
+    return _join(code, [code.load(row, offset, lanes=1) for row in rows])
 
 
 def _join(code: Code, pieces: list[Vector]) -> Vector:
