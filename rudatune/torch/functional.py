@@ -207,7 +207,10 @@ def _kind_of_call(x: Any, weight: Any, options: Any) -> object:
 def _usual_call(
     conv_pass: ConvPass, axes: int, x: Any, weight: Any, bias: Any, options: Any
 ) -> _UsualCall | None:
-    """For inference on the CPU with nothing to cast or copy, in as few steps as can be."""
+    """For inference on the CPU with nothing to cast or copy, in as few steps as can be.
+
+    `conv_pass` is `"dgrad"` for a transposed layer.
+    """
     if (
         torch.compiler.is_compiling()
         or type(x) not in PLAIN_TYPES

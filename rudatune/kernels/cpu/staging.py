@@ -74,6 +74,7 @@ def plan_staged_conv(plan: Planner, task: ConvTask, host: Host) -> Kernel:
 def _plan_transpose(task: ConvTask, host: Host, position: int, count: int) -> Kernel | None:
     """Between `count` images of an operand and their dense copy. `None` leaves that to NumPy."""
     layout, itemsize = (task.a, task.b, task.out)[position], ITEMSIZE[task.dtype]
+    # The transpose needs aligned float32 or float64, contiguous along some axis.
     if not any(is_readable(layout, task.dtype, axis) for axis in range(1, len(layout.shape))):
         return None
     own = layout._replace(shape=(count, *layout.shape[1:]))
@@ -129,7 +130,7 @@ class _StagedConv:
 
         self._kernels = {each: planned(each) for each in {self._images, batch % self._images} - {0}}
         self.panels = panels_of(self._kernels[self._images])
-        self._transposes = {  # by the operand's position and its first size
+        self._transposes = {  # by the operand's position and the length of its first axis
             (at, count): _plan_transpose(task, host, at, count)
             for at, layout in enumerate(self._layouts)
             for count in (layout.shape[:1] if at == weights_at else self._kernels)

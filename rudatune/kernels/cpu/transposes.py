@@ -21,8 +21,8 @@ from rudatune.kernels.cpu.parallel.partition import useful_threads
 from rudatune.kernels.tasks import Layout
 
 MAX_VECTOR_BYTES = 32  # so that the nine taps of a 3x3 filter fill a vector
-MIN_IMAGE_ELEMENTS = 256  # an image is at least one item, which is not worth taking for fewer
-BLOCK_ROWS, BLOCK_COLUMNS = 256, 64  # of one item, whose target then stays in the cache
+MIN_IMAGE_ELEMENTS = 256  # each image is at least one work item, and tiny items are slow
+BLOCK_ROWS, BLOCK_COLUMNS = 256, 64  # of one work item, so that what it writes stays in the cache
 
 _ITEM = record_type(["source", "target", "rows", "columns"])
 
@@ -36,8 +36,8 @@ class _Steps(NamedTuple):
 class TransposeBlocks:
     """A whole loop for `Launch`: each item's rows of `a` become columns of `out`.
 
-    An item's last strip of rows is moved back until it is a whole vector, if need be into the item
-    before. Both then write the same values there.
+    It takes `lanes` rows at a time. If fewer are left, it starts earlier and copies some rows
+    twice. Those may belong to another thread's item, which is harmless: both write the same values.
     """
 
     itemsize: int

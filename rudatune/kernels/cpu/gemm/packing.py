@@ -76,7 +76,7 @@ class TransposeRows:
 
 
 def load_columns(code: Code, rows: list[Int], offset: Int) -> list[Vector]:
-    """The columns within `SHUFFLE_BYTES` from `offset`, of one row for each lane."""
+    """Reads `SHUFFLE_BYTES` at `offset` in each of `lanes` rows. Returns a vector per column."""
     side = SHUFFLE_BYTES // code.itemsize
     pieces = [code.load(row, offset, lanes=side) for row in rows]
     return _transpose_squares(code, [_join(code, pieces[first::side]) for first in range(side)])
